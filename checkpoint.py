@@ -1,0 +1,264 @@
+"""Hugging Face folders and hub ids, to models and back.
+
+A Checkpoint's weights are memory-mapped, so reading one is cheap, and `load` copies them a tensor
+at a time into a model that may already be sharded.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from tokenizers import AddedToken, Tokenizer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from chat import END, END_THINK, START, THINK, Chat
+from model import ModelConfig, Rope
+from runlog import UserError, is_main, require, say
+
+Json = dict[str, Any]
+Module = TypeVar("Module", bound=nn.Module)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# Settings that would change the arithmetic, each with the one value that model.py implements.
+FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    settings: Json  # config.json, with the keys of transformers 4, which version 5 and vLLM also read
+    chat: Chat
+    weights: dict[str, Tensor]
+
+    @property
+    def config(self) -> ModelConfig:
+        return model_config(self.settings)
+
+
+def read(name: str) -> Checkpoint:
+    """Open a Hugging Face folder, a training run's folder or a hub id."""
+    try:
+        folder = locate(name, ["*.json", "*.jinja"])
+        require((folder / "config.json").is_file(), "no config.json")
+        settings = version_4(read_json(folder / "config.json"))
+        config = model_config(settings)  # refuse what we cannot run before fetching its weights
+        chat = read_chat(folder, settings)
+        require(chat.vocab_size <= config.vocab_size, "the tokenizer has more tokens than the model has rows")
+        index = read_json(folder / "model.safetensors.index.json")
+        files = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+        folder = locate(name, files)
+        weights: dict[str, Tensor] = {}
+        for file in files:
+            require((folder / file).is_file(), f"no {file} (pickled weights are never read)")
+            weights |= load_file(folder / file)
+    except KeyError as error:
+        raise UserError(f"{name}: the setting {error} is missing") from error
+    except (UserError, SafetensorError) as error:
+        raise UserError(f"{name}: {error}") from error
+    if config.tie_word_embeddings and HEAD in weights and EMBEDDING in weights:
+        require(
+            torch.equal(weights.pop(HEAD), weights[EMBEDDING]), f"{name} is tied, but its head is not its embedding"
+        )
+    return Checkpoint(name, settings, chat, {key: value for key, value in weights.items() if "rotary_emb" not in key})
+
+
+def locate(name: str, files: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        require((path / "model").is_dir() or not (path / "metrics.jsonl").exists(), "this run has not finished")
+        return path / "model" if (path / "model").is_dir() else path
+    require(name.count("/") == 1 and not path.parent.is_dir(), "no such folder (a hub id looks like owner/name)")
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except (OSError, ValueError) as error:
+        raise UserError(f"not a folder, and the hub did not give it: {error}") from error
+
+
+def read_json(path: Path) -> Json:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{path.name} is not valid JSON: {error}") from error
+
+
+def version_4(settings: Json) -> Json:
+    settings = {key: value for key, value in settings.items() if key not in ("dtype", "transformers_version")}
+    rope = (settings.pop("rope_parameters", None) or {}) | (settings.get("rope_scaling") or {})
+    theta = rope.pop("rope_theta", settings.get("rope_theta", 10000.0))
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    return settings | {"rope_theta": theta, "rope_scaling": None if rope == {"rope_type": "default"} else rope}
+
+
+def model_config(settings: Json) -> ModelConfig:
+    family = settings.get("model_type")
+    require(family in ("qwen3", "llama"), f"the architecture {family} is not supported, only qwen3 and llama")
+    for key, value in FIXED.items():
+        require(settings.get(key) in (None, value), f"{key} = {settings.get(key)} is not supported")
+    require(
+        set(settings.get("layer_types") or []) <= {"full_attention"},
+        "layer_types other than full_attention are not supported",
+    )
+
+    scaling = {key: value for key, value in (settings["rope_scaling"] or {}).items() if value is not None}
+    for key in scaling.keys() - {field.name for field in fields(Rope)}:
+        raise UserError(f"the rope setting {key} is not supported")
+    context = settings["max_position_embeddings"]
+    rope = Rope(settings["rope_theta"], **{"original_max_position_embeddings": context} | scaling)
+    require(rope.rope_type in ("default", "llama3", "yarn"), f"the rope type {rope.rope_type} is not supported")
+    require(rope.rope_type == "default" or "factor" in scaling, f"{rope.rope_type} rope needs a factor")
+    if rope.rope_type == "yarn":
+        context = max(context, int(rope.factor * rope.original_max_position_embeddings))
+
+    heads = settings["num_attention_heads"]
+    return ModelConfig(
+        vocab_size=settings["vocab_size"],
+        hidden_size=settings["hidden_size"],
+        intermediate_size=settings["intermediate_size"],
+        num_hidden_layers=settings["num_hidden_layers"],
+        num_attention_heads=heads,
+        num_key_value_heads=settings.get("num_key_value_heads") or heads,
+        head_dim=settings.get("head_dim") or (128 if family == "qwen3" else settings["hidden_size"] // heads),
+        rms_norm_eps=settings.get("rms_norm_eps", 1e-6),
+        tie_word_embeddings=settings.get("tie_word_embeddings", False),
+        qk_norm=family == "qwen3",
+        context=context,
+        rope=rope,
+    )
+
+
+def read_chat(folder: Path, settings: Json) -> Chat:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise UserError(f"cannot read tokenizer.json: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    extras = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+
+    # Qwen3-Base lists its last four tokens, the think tags among them, only in tokenizer_config.json.
+    for id, token in sorted((int(id), token) for id, token in extras.get("added_tokens_decoder", {}).items()):
+        if tokenizer.token_to_id(token["content"]) is None:
+            tokenizer.add_tokens([AddedToken(**token)])
+        require(tokenizer.token_to_id(token["content"]) == id, f"the tokenizer's files disagree on {token['content']}")
+
+    names = {key: extras[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if extras.get(key)}
+    names = {key: token["content"] if isinstance(token, dict) else token for key, token in names.items()}
+    stop_ids = [tokenizer.token_to_id(names.get("eos_token", ""))]
+    for source in (read_json(folder / "generation_config.json"), settings):
+        ids = source.get("eos_token_id")
+        stop_ids += ids if isinstance(ids, list) else [ids]
+
+    template = extras.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    elif isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}["default"]
+    return Chat(tokenizer, template, names, [id for id in dict.fromkeys(stop_ids) if id is not None])
+
+
+def with_switch(base: Checkpoint) -> Checkpoint:
+    """The base, ready for hybrid SFT: our template, and usable rows for its four control tokens.
+
+    A token that we add has no trained row. Nor has any of the four in a base model, which is one
+    that does not stop at <|im_end|>. Such rows can be all but equal, so that the model cannot tell
+    the tokens apart. Each starts from the row of a trained token with a related meaning.
+    """
+    chat = base.chat.with_switch()
+    is_base = chat.tokenizer.token_to_id(END) not in base.chat.stop_ids
+    words = {START: "\n", END: "\n", THINK: "think", END_THINK: "answer"}
+    sources = {token: chat.encode(word)[:1] for token, word in words.items()} | {
+        END: base.chat.stop_ids[:1] or chat.encode(".")
+    }
+    fresh = [token for token in words if is_base or base.chat.tokenizer.token_to_id(token) is None]
+    ids = [chat.tokenizer.token_to_id(token) for token in fresh]
+
+    weights = dict(base.weights)
+    vocab_size = max(base.config.vocab_size, chat.vocab_size)
+    for name in sorted(weights.keys() & {EMBEDDING, HEAD}) if fresh else []:
+        matrix = F.pad(weights[name], (0, 0, 0, vocab_size - base.config.vocab_size))
+        if matrix[ids].any() and len(ids) > 1:
+            rows = matrix[ids].float()
+            norms = ", ".join(f"{norm:.3g}" for norm in rows.norm(dim=1))
+            cosine = 1 - F.pdist(F.normalize(rows)).min() ** 2 / 2
+            say(f"{name}: the old rows of {' '.join(fresh)} have norms {norms} and cosines up to {cosine:.3f}")
+        matrix[ids] = matrix[[sources[token][0] for token in fresh]]
+        weights[name] = matrix
+    if fresh:
+        say(f"Starting {' '.join(fresh)} from the rows of trained tokens.")
+    return Checkpoint(base.name, base.settings | {"vocab_size": vocab_size}, chat, weights)
+
+
+@torch.no_grad()
+def load(model: Module, source: Checkpoint, device: torch.device) -> Module:
+    """Fill a model built on the meta device. It must have exactly the checkpoint's tensors."""
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    for name in sorted(shapes.keys() | source.weights.keys()):
+        require(name in source.weights, f"{source.name} has no tensor {name}")
+        require(name in shapes, f"{source.name} has a tensor that this model does not use: {name}")
+        found = source.weights[name].shape
+        require(found == shapes[name], f"{source.name}: {name} has shape {list(found)}, not {list(shapes[name])}")
+    for name, parameter in model.to_empty(device=device).named_parameters():
+        tensor = source.weights[name]
+        if isinstance(parameter, DTensor):  # every rank has the file, so each keeps its own rows
+            tensor = distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.copy_(tensor)
+    return model
+
+
+def save(model: nn.Module, source: Checkpoint, folder: Path, temperature: float = 0.7) -> None:
+    """Write a sharded model as a Hugging Face folder, which appears whole or not at all. All ranks call this."""
+    # Rounding to bf16 would erase much of a short run's small updates, and a CPU has no use for it.
+    dtype = source.weights[EMBEDDING].dtype if next(model.parameters()).is_cuda else torch.float32
+    weights = {}
+    for name, shard in model.state_dict().items():
+        tensor = shard.to(dtype).full_tensor()
+        if is_main():
+            weights[name] = tensor.cpu()
+    if not is_main():
+        return
+
+    chat = source.chat
+    partial = folder.with_name(folder.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    save_torch_state_dict(weights, partial)
+    chat.tokenizer.save(str(partial / "tokenizer.json"))
+    files = {
+        "config.json": source.settings
+        | {"torch_dtype": str(dtype).removeprefix("torch."), "eos_token_id": chat.stop_ids},
+        "generation_config.json": {
+            "eos_token_id": chat.stop_ids,
+            "do_sample": True,
+            "temperature": temperature,
+            "top_k": 0,
+            "top_p": 1.0,
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "chat_template": chat.template,
+            **chat.names,
+        },
+    }
+    for name, content in files.items():
+        (partial / name).write_text(json.dumps(content, indent=2) + "\n")
+    partial.rename(folder)
+    say(f"Saved {folder}")

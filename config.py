@@ -1,0 +1,67 @@
+"""From the command line to `main(config)`: dataclass defaults, then a preset, then flags.
+
+A preset is a TOML file with one table per command. Its entries become flags placed before the
+user's own, so both pass the same checks and the user's win.
+"""
+
+import argparse
+import sys
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import tyro
+
+from runlog import UserError, require, say
+
+Config = TypeVar("Config")
+PRESETS = Path(__file__).parent / "presets"
+
+
+def preset_flags(preset: str, command: str) -> list[str]:
+    names = sorted(path.stem for path in PRESETS.glob("*.toml"))
+    path = PRESETS / f"{preset}.toml" if preset in names else Path(preset)
+    require(path.is_file(), f"no preset {preset}: give {', '.join(names)} or a .toml file")
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path}: {error}") from error
+    for name, table in tables.items():
+        known = isinstance(table, dict) and name in ("prepare", "sft", "dpo_tr", "sample", "reward", "eval")
+        require(known, f"{path}: '{name}' is not a command's table, such as [sft] or [dpo_tr]")
+    flags = []
+    for key, value in tables.get(command, {}).items():
+        if isinstance(value, bool):
+            flags.append(f"--{key}" if value else f"--no-{key}")
+        else:
+            flags.append(f"--{key}={value}")
+    return flags
+
+
+def parse(cls: type[Config], command: str, argv: list[str]) -> Config:
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument("--preset")
+    peek.add_argument("--model")
+    peek.add_argument("--help", "-h", action="store_true")
+    given, _ = peek.parse_known_args(argv)
+    preset = given.preset
+    if "model" in cls.__annotations__ and not (preset or given.model or given.help):
+        preset = "tiny"
+        say("No --model or --preset given: using the tiny preset.")
+    flags = [f"--preset={preset}", *preset_flags(preset, command)] if preset else []
+    return tyro.cli(cls, args=flags + argv, prog=f"{command}.py")
+
+
+def run(main: Callable[[Config], None], cls: type[Config], command: str) -> None:
+    """Run a command, and end it with one line if the mistake is the user's."""
+    try:
+        main(parse(cls, command, sys.argv[1:]))
+    except (UserError, OSError) as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+
+
+def require_positive(config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or 0 < value < float("inf"), f"--{name.replace('_', '-')} must be positive, not {value}")

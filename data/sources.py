@@ -1,0 +1,120 @@
+"""Where problems come from: two generated tasks and GSM8K. Each gives a thought and a gold answer."""
+
+import math
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, cycle, islice
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from data import records
+from data.records import Row
+from runlog import UserError, require
+
+
+@dataclass(frozen=True)
+class Problem:
+    prompt: str
+    thought: str
+    reply: str  # the answer as the model should write it
+    answer: str  # the gold answer
+    domain: str
+
+
+@dataclass(frozen=True)
+class Splits:
+    sft: list[Problem]
+    prompts: list[Problem]
+    test: list[Problem]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Sums of digits. The more terms, the less a model can do without writing down its steps."""
+
+    base: int  # digits are below this
+    terms: dict[str, list[int]]  # how many a domain's sums have
+    problem: Callable[[list[int], str], Problem]
+
+
+def modular_sum(digits: list[int], domain: str) -> Problem:
+    sums = [str(total % 5) for total in accumulate(digits)]
+    return Problem("+".join(map(str, digits)) + " mod 5", " ".join(sums), sums[-1], sums[-1], domain)
+
+
+def plain_sum(digits: list[int], domain: str) -> Problem:
+    sums = list(accumulate(digits))
+    steps = [f"{before}+{digit}={before + digit}" for before, digit in zip(sums, digits[1:], strict=False)]
+    return Problem("+".join(map(str, digits)), ", ".join(steps), str(sums[-1]), str(sums[-1]), domain)
+
+
+TASKS = {
+    "tiny": Task(5, {"easy": [2], "medium": [3, 4], "hard": [6, 7]}, modular_sum),
+    "smol": Task(10, {"easy": [2], "medium": [3], "hard": [5]}, plain_sum),
+}
+
+
+def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: random.Random) -> Splits:
+    """Equal shares of each domain. The splits share problems only at lengths with too few to spare a test set."""
+    splits = Splits([], [], [])
+    cells = [(domain, terms) for domain in task.terms for terms in task.terms[domain]]
+    for domain, terms in cells:
+        parts = len(task.terms) * len(task.terms[domain])
+        sizes = [math.ceil(size / parts) for size in (sft_size, prompts_size, test_size)]
+        space = task.base**terms
+        codes = rng.sample(range(space), min(space, sum(sizes)))
+        problems = [task.problem([code // task.base**i % task.base for i in range(terms)], domain) for code in codes]
+        pools = [problems] * 3
+        if space >= 2 * sizes[2] + 2:
+            rest = problems[sizes[2] :]
+            cut = min(max(1, len(rest) * sizes[0] // (sizes[0] + sizes[1])), len(rest) - 1)
+            pools = [rest[:cut], rest[cut:], problems[: sizes[2]]]
+        for split, pool, size in zip((splits.sft, splits.prompts, splits.test), pools, sizes, strict=True):
+            split += islice(cycle(pool), size)
+    return splits
+
+
+def gsm8k_problem(row: Row) -> Problem:
+    question, solution = row.get("question"), row.get("answer")
+    require(
+        isinstance(question, str) and isinstance(solution, str), "a GSM8K row needs text as 'question' and 'answer'"
+    )
+    steps, _, gold = (part.strip() for part in row["answer"].replace("\r\n", "\n").rpartition("####"))
+    require(
+        row["question"].strip() and steps and gold,
+        "a GSM8K row needs a question, and steps then '#### gold' as its answer",
+    )
+    gold = gold.replace(",", "")
+    thought = re.sub("<<.*?>>", "", steps)  # notes for a calculator
+    return Problem(row["question"].strip(), thought, rf"The answer is \boxed{{{gold}}}.", gold, "gsm8k")
+
+
+def read_gsm8k(path: str | None, split: str) -> list[Problem]:
+    """A split's distinct problems, from a JSON Lines or parquet file, or else from the hub."""
+    path = path or hf_hub_download("openai/gsm8k", f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
+    if Path(path).suffix.lower() == ".parquet":
+        try:
+            import pyarrow.parquet
+
+            problems = [gsm8k_problem(row) for row in pyarrow.parquet.read_table(path).to_pylist()]
+        except ModuleNotFoundError as error:
+            raise UserError("reading parquet needs pyarrow: pip install pyarrow") from error
+        except (UserError, ValueError) as error:
+            raise UserError(f"{path}: {error}") from error
+    else:
+        problems = list(records.read(path, gsm8k_problem))
+    return list({problem.prompt: problem for problem in problems}.values())
+
+
+def gsm8k(path: str | None, test_path: str | None, rng: random.Random) -> Splits:
+    """Half the training problems for SFT and half for DPO-tr. A lone file gives up a tenth as the test set."""
+    train = read_gsm8k(path, "train")
+    rng.shuffle(train)
+    test = read_gsm8k(test_path, "test") if test_path or not path else train[: math.ceil(len(train) / 10)]
+    held = {problem.prompt for problem in test}
+    train = [problem for problem in train if problem.prompt not in held]
+    require(len(train) >= 2, "too few GSM8K problems are left for training once the test set is taken out")
+    return Splits(train[: len(train) // 2], train[len(train) // 2 :], test)

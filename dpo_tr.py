@@ -1,0 +1,247 @@
+"""Stage 2, online DPO with a thinking regularizer: teach a hybrid model when thinking pays.
+
+    torchrun --nproc-per-node 8 dpo_tr.py --model runs/NAME/sft --data prompts.jsonl --alpha 1.3
+
+Each round samples k replies a prompt, scores their answers, pairs each prompt's best with its
+worst, and trains on the pairs. Alpha is the price of a thought: a prompt moves towards thinking
+only if thinking wins more than sigmoid(alpha) of its mixed pairs.
+"""
+
+import math
+import random
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import checkpoint
+import ops
+import parallel
+import prepare
+from config import require_positive, run
+from data import records
+from data.packing import Example
+from data.records import Row
+from graders import GRADERS
+from model import LanguageModel
+from reward import load_reward, score
+from runlog import Run, default_out, describe, is_main, progress, require, say
+from sample import Prompt, Sample, Sampling, encode_prompts, sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Sampling):
+    """Online DPO-tr. The defaults are the paper's, where it gives them."""
+
+    model: str
+    """The hybrid model: an SFT run's folder, a Hugging Face folder or a hub id. It is also the reference."""
+    data: str
+    """A prompts file."""
+    out: str | None = None
+    """The run's folder. Default: runs/NAME/sgt-alphaALPHA, after the preset or the model."""
+    reward: str = "Nexusflow/Athene-RM-8B"
+    """A reward model's folder or hub id, exact, math, or file.py:function."""
+    alpha: float = 1.3
+    """The price of thinking. 0 is plain online DPO."""
+    beta: float = 0.1
+    """How tightly the policy is held to the reference."""
+    k: int = 4
+    """Replies sampled for each prompt."""
+    rounds: int = 9
+    """A round is one rollout, then one pass of updates over its pairs."""
+    prompts_per_round: int = 4400
+    """A file with fewer prompts than the run needs is shuffled and used again."""
+    pairs_per_update: int = 128
+    """Over all ranks."""
+    lr: float = 1e-6
+    """Constant learning rate."""
+    clip: float = 0.1
+    """Largest gradient norm."""
+    micro_batch_tokens: int = 16384
+    """Tokens in one forward pass on one rank; a longer pair runs alone. It changes memory use, not the result."""
+    activation_checkpointing: bool = True
+    """Recompute each block in the backward pass, to save memory."""
+    fused_loss: bool = True
+    """On a GPU, take the loss from the Triton kernel. Turn it off after editing dpo_tr_loss."""
+    preset: str | None = None
+    """tiny, smol or a TOML file of settings. Flags override it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(
+            self, "beta", "rounds", "prompts_per_round", "pairs_per_update", "lr", "clip", "micro_batch_tokens"
+        )
+        require(
+            self.k >= 2 and self.temperature > 0,
+            "a pair needs two different replies: --k from 2, --temperature above 0",
+        )
+        require(math.isfinite(self.alpha), "--alpha must be a finite number")
+
+
+def dpo_tr_loss(log_ratios: Tensor, lengths: Tensor, think: Tensor, label: Tensor, alpha: float, beta: float) -> Tensor:
+    """Each pair's loss. A GPU runs the same equation in ops/triton_dpo.py, unless --no-fused-loss.
+
+    log_ratios: [tokens], log policy - log reference, with replies end to end: chosen, rejected, chosen...
+    lengths, think: [pairs, 2], for chosen and rejected. label: [pairs], 1, or 1/2 for a tie.
+
+    Alpha looks like a bonus but is a price: a thinking winner starts ahead, so it is pushed less.
+    """
+    d = torch.segment_reduce(log_ratios, "sum", lengths=lengths.flatten()).view(-1, 2)
+    h = beta * (d[:, 0] - d[:, 1]) + alpha * (think[:, 0] - think[:, 1])
+    return -label * F.logsigmoid(h) - (1 - label) * F.logsigmoid(-h)
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Sample
+    rejected: Sample
+    label: float  # the probability that chosen is the better one
+
+
+def thinks(reply: Sample) -> bool:
+    return reply.row["mode"] == "think"
+
+
+def choose_pair(group: list[Sample], rng: random.Random) -> Pair | None:
+    """One prompt's best reply against its worst, or None if the group teaches nothing."""
+
+    def merit(reply: Sample) -> float:
+        return -math.inf if reply.row["format_error"] else reply.row["reward"]
+
+    group = rng.sample(group, len(group))  # so that ties fall at random, not by sample order
+    best, worst = max(group, key=merit), min(group, key=merit)
+    if merit(best) > merit(worst):
+        return Pair(best, worst, 1.0)
+    # All tie. If both modes are there, thinking bought nothing, and only such pairs let alpha charge for that.
+    other = next((reply for reply in group if thinks(reply) != thinks(best)), None)
+    return Pair(best, other, 0.5) if other and merit(best) > -math.inf else None
+
+
+def choose_pairs(samples: list[Sample], k: int, rng: random.Random) -> list[Pair]:
+    return [pair for start in range(0, len(samples), k) if (pair := choose_pair(samples[start : start + k], rng))]
+
+
+def halves(pairs: list[Pair]) -> list[Example]:
+    return [reply.example for pair in pairs for reply in (pair.chosen, pair.rejected)]
+
+
+def pair_losses(log_ratios: Tensor, pairs: list[Pair], config: Config) -> Tensor:
+    lengths = torch.tensor([example.reply_length for example in halves(pairs)], device=log_ratios.device).view(-1, 2)
+    think = log_ratios.new_tensor([(thinks(pair.chosen), thinks(pair.rejected)) for pair in pairs])
+    label = log_ratios.new_tensor([pair.label for pair in pairs])
+    if config.fused_loss and ops.use_triton(log_ratios):
+        from ops import triton_dpo
+
+        return triton_dpo.dpo_tr_loss(log_ratios, lengths, think, label, config.alpha, config.beta)
+    return dpo_tr_loss(log_ratios, lengths, think, label, config.alpha, config.beta)
+
+
+def dpo_loss(policy: LanguageModel, reference: LanguageModel, pairs: list[Pair], config: Config) -> float:
+    """The mean loss over one update's pairs, however they are split. Accumulates its gradient."""
+    lengths = [len(pair.chosen.example) + len(pair.rejected.example) for pair in pairs]
+    total = torch.zeros((), device=parallel.device())
+    for batch in parallel.micro_batches(pairs, lengths, config.micro_batch_tokens):
+        examples = halves(batch.items)
+        with torch.no_grad():  # the same packing and kernels as the policy, so equal weights give exactly 0
+            reference_logprobs = parallel.reply_logprobs(reference, examples)
+        log_ratios = parallel.reply_logprobs(policy, examples) - reference_logprobs
+        total += parallel.backward(pair_losses(log_ratios, batch.items, config).sum() * batch.weight / len(pairs))
+    return parallel.total(total)
+
+
+def train(
+    policy: LanguageModel, reference: LanguageModel, optimizer: torch.optim.Optimizer, pairs: list[Pair], config: Config
+) -> Row:
+    """One pass over a round's pairs."""
+    losses, norms = [], []
+    with progress("update", sum(map(len, halves(pairs)))) as bar:
+        for start in range(0, len(pairs), config.pairs_per_update):
+            update = pairs[start : start + config.pairs_per_update]
+            losses.append(dpo_loss(policy, reference, update, config))
+            norms.append(parallel.step(policy, optimizer, config.clip))
+            bar.update(sum(map(len, halves(update))))
+    return {"updates": len(losses), "loss": mean(losses), "grad_norm": mean(norms)}
+
+
+def mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
+
+
+def round_metrics(samples: list[Sample], pairs: list[Pair]) -> Row:
+    mixed = [pair for pair in pairs if thinks(pair.chosen) != thinks(pair.rejected)]
+    wins = mean(pair.label if thinks(pair.chosen) else 1 - pair.label for pair in mixed)
+    metrics = {
+        "think_rate": mean(map(thinks, samples)),
+        "reward": mean(reply.row["reward"] for reply in samples),
+        "pairs": len(pairs),
+        "mixed_share": len(mixed) / len(pairs) if pairs else None,
+        "think_win_share": wins,
+        "break_even_alpha": math.log(wins / (1 - wins)) if wins and wins < 1 else None,  # JSON has no infinity
+    }
+    for mode in ("think", "direct"):
+        rows = [reply.row for reply in samples if reply.row["mode"] == mode]
+        metrics[f"{mode}_reward"] = mean(row["reward"] for row in rows)
+        metrics[f"{mode}_tokens"] = mean(row["tokens"] for row in rows)
+        metrics[f"{mode}_cut_off_rate"] = mean(row["finish"] == "length" for row in rows)
+        metrics[f"{mode}_format_error_rate"] = mean(row["format_error"] is not None for row in rows)
+    return metrics
+
+
+def shuffled_forever(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
+    for epoch in count():
+        yield from random.Random(f"{seed} epoch {epoch}").sample(prompts, len(prompts))
+
+
+@parallel.process_group()
+def main(config: Config) -> None:
+    parallel.once(lambda: prepare.make_if_missing(config.preset, config.data))
+    folder = Path(config.out or default_out(config.preset, config.model) / f"sgt-alpha{config.alpha:g}")
+    log = parallel.once(lambda: Run(folder, config))
+    if log.finished:
+        return
+    rows = list(records.read(config.data, lambda row: records.prompt_row(row, gold=config.reward in GRADERS)))
+    source = checkpoint.read(config.model)
+    prompts = shuffled_forever(encode_prompts(rows, source, "auto"), config.seed)
+    reward = load_reward(config.reward)
+    policy = parallel.load_sharded(source, recompute=config.activation_checkpointing)
+    reference = parallel.load_sharded(source, frozen=True)
+    sampler = parallel.load_whole(source)
+    optimizer = parallel.adamw(policy, config.lr)
+
+    log.start()
+    for round in range(1, config.rounds + 1):
+        began = time.perf_counter()
+        parallel.copy_weights(policy, sampler)
+        samples = sample(sampler, source.chat, list(islice(prompts, config.prompts_per_round)), config, round)
+        rows = score(reward, [reply.row for reply in samples], config.k)
+        samples = [Sample(row, reply.example) for row, reply in zip(rows, samples, strict=True)]
+        if is_main():
+            records.write(folder / "samples" / f"round-{round}.jsonl", rows)
+        pairs = choose_pairs(samples, config.k, random.Random(f"{config.seed} pairs {round}"))
+        updates = train(policy, reference, optimizer, pairs, config)
+
+        metrics = {"round": round, **round_metrics(samples, pairs), **updates, "seconds": time.perf_counter() - began}
+        log.log(metrics)
+        headline = (
+            "round",
+            "think_rate",
+            "reward",
+            "pairs",
+            "mixed_share",
+            "think_win_share",
+            "break_even_alpha",
+            "loss",
+        )
+        say(describe({name: metrics[name] for name in headline}))
+    checkpoint.save(policy, source, folder / "model", config.temperature)
+
+
+if __name__ == "__main__":
+    run(main, Config, "dpo_tr")

@@ -1,0 +1,172 @@
+"""Qwen3 and Llama, under Hugging Face's parameter names.
+
+The model sees one flat row of tokens, with no batch dimension and no padding. Which token may look
+at which is the business of `attend`: training passes packed attention, and the sampler passes a
+function that closes over its KV cache.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ops.logprobs import token_logprobs
+
+# (layer, q, k, v) -> output. q and the output are [tokens, heads, head_dim]; k and v have kv_heads.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Rope:
+    rope_theta: float = 10000.0
+    rope_type: str = "default"  # or llama3 or yarn, which the remaining fields describe
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    qk_norm: bool  # all that sets Qwen3 apart from Llama
+    context: int  # the longest sequence, in tokens
+    rope: Rope
+
+
+def rotation(rope: Rope, head_dim: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The cos and sin, [tokens, 1, head_dim / 2], by which each pair of dimensions turns."""
+    pair = torch.arange(head_dim // 2, device=positions.device)
+    frequency = 1 / rope.rope_theta ** (2 * pair / head_dim)
+    window, gain = rope.original_max_position_embeddings, 1.0
+
+    # Both ways to lengthen the context slow the low frequencies by `factor` and keep the high ones.
+    if rope.rope_type == "llama3":
+        turns = window * frequency / (2 * math.pi)
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        frequency = torch.lerp(frequency / rope.factor, frequency, kept.clamp(0, 1))
+    elif rope.rope_type == "yarn":
+
+        def pair_that_makes(turns: float) -> float:
+            return head_dim / 2 * math.log(window / (2 * math.pi * turns), rope.rope_theta)
+
+        first = max(math.floor(pair_that_makes(rope.beta_fast)), 0)
+        last = min(math.ceil(pair_that_makes(rope.beta_slow)), head_dim - 1)
+        slowed = (pair - first) / max(last - first, 1e-3)
+        frequency = torch.lerp(frequency, frequency / rope.factor, slowed.clamp(0, 1))
+        gain = rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+
+    angle = positions[:, None, None] * frequency
+    return gain * angle.cos(), gain * angle.sin()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)  # dimension i pairs with i + head_dim / 2
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.head_dim
+        q_size = config.num_attention_heads * config.head_dim
+        kv_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, q_size, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, kv_size, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, kv_size, bias=False)
+        self.o_proj = nn.Linear(q_size, config.hidden_size, bias=False)
+        norm = nn.RMSNorm if config.qk_norm else nn.Identity
+        self.q_norm = norm(config.head_dim, config.rms_norm_eps)
+        self.k_norm = norm(config.head_dim, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        heads = (len(x), -1, self.head_dim)
+        q = rotate(self.q_norm(self.q_proj(x).view(heads)), cos, sin)
+        k = rotate(self.k_norm(self.k_proj(x).view(heads)), cos, sin)
+        v = self.v_proj(x).view(heads)
+        return self.o_proj(attend(self.layer, q, k, v).flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Backbone(nn.Module):
+    """Tokens to hidden states. The language model and the reward model each put a head on it."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        x = self.embed_tokens(tokens)  # [tokens, hidden_size]
+        cos, sin = (part.to(x.dtype) for part in rotation(self.config.rope, self.config.head_dim, positions))
+        for block in self.layers:
+            x = block(x, cos, sin, attend)
+        return self.norm(x)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Backbone(config)
+        # A tied model has no head module at all, so nothing can untie it.
+        self.lm_head = (
+            None if config.tie_word_embeddings else nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        )
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        rows: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        """What follows the tokens at `rows` (default: all): logits, or the log-probs of `targets`.
+
+        Log-probs are taken here because FSDP gathers the head's weight only during this call.
+        """
+        hidden = self.model(tokens, positions, attend)
+        if rows is not None:
+            hidden = hidden[rows]
+        head = (self.lm_head or self.model.embed_tokens).weight
+        return F.linear(hidden, head) if targets is None else token_logprobs(hidden, head, targets)

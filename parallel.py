@@ -1,0 +1,159 @@
+"""Ranks: the process group, dealing out work, FSDP2 and the optimiser step.
+
+One process is a group of one, so a laptop runs the code that a node runs. Every rank computes the
+same plan from the same seed and takes its own share of it.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import checkpoint
+from data.packing import Example, flatten, pack
+from model import LanguageModel
+from ops.attention import packed_attention
+from runlog import UserError, require
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+
+
+def device() -> torch.device:
+    return (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")
+    )
+
+
+def compute_dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    """Join torchrun's ranks, or make a group of one. Also a decorator."""
+    if dist.is_initialized():
+        yield
+        return
+    backend = "gloo"
+    if torch.cuda.is_available():
+        require(device().index < torch.cuda.device_count(), "torchrun started more processes than there are GPUs")
+        torch.cuda.set_device(device())
+        backend = "cpu:gloo,cuda:nccl"
+    alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(backend, timeout=timedelta(hours=6), **alone)  # ranks can end their rollouts far apart
+    yield
+    dist.all_reduce(torch.zeros(1))  # wait for rank 0 to write its files
+    dist.destroy_process_group()
+
+
+def deal(work: Callable[[list[T]], list[Result]], items: list[T]) -> list[Result]:
+    """`work(items)`, with the items dealt across ranks. Every rank gets all the results, in order."""
+    size = dist.get_world_size()
+    mine: list[Result] | UserError
+    try:
+        share = items[dist.get_rank() :: size]
+        mine = work(share) if share else []
+    except UserError as error:
+        mine = error
+    shares: list[Any] = [None] * size
+    dist.all_gather_object(shares, mine)
+    for share in shares:
+        if isinstance(share, UserError):
+            raise share
+    return [shares[index % size][index // size] for index in range(len(items))]
+
+
+def once(action: Callable[[], Result]) -> Result:
+    """Run on rank 0 while the others wait, and give all of them the result."""
+    return deal(lambda _: [action()], [None])[0]
+
+
+def total(value: Tensor) -> float:
+    """The sum over ranks."""
+    value = value.detach().clone()
+    dist.all_reduce(value)
+    return value.item()
+
+
+def load_whole(source: checkpoint.Checkpoint) -> LanguageModel:
+    """A full copy on this rank, for sampling. Ranks decode for different lengths, so FSDP would hang."""
+    with torch.device("meta"):
+        model = LanguageModel(source.config).to(compute_dtype()).requires_grad_(False)
+    return checkpoint.load(model, source, device())
+
+
+def load_sharded(source: checkpoint.Checkpoint, recompute: bool = False, frozen: bool = False) -> LanguageModel:
+    """This rank's shard of a model. Master weights are fp32: bf16 would round small updates away."""
+    with torch.device("meta"):
+        model = LanguageModel(source.config).to(compute_dtype() if frozen else torch.float32).requires_grad_(not frozen)
+    mesh = init_device_mesh(device().type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(param_dtype=compute_dtype(), reduce_dtype=torch.float32)
+    for block in model.model.layers:
+        if recompute:
+            block.forward = partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
+        fully_shard(block, mesh=mesh, mp_policy=precision)
+    # By default the root stays gathered until a backward pass, and would go stale after validation.
+    fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+    return checkpoint.load(model, source, device())
+
+
+@torch.no_grad()
+def copy_weights(sharded: LanguageModel, whole: LanguageModel) -> None:
+    shards = sharded.state_dict()
+    for name, parameter in whole.named_parameters():
+        parameter.copy_(shards[name].to(parameter.dtype).full_tensor())
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[T]):
+    items: list[T]
+    weight: float  # 0 for a filler, which only keeps this rank in step with the others
+
+
+def micro_batches(items: Sequence[T], lengths: Sequence[int], budget: int) -> list[MicroBatch[T]]:
+    """This rank's share of one update. All ranks get equally many, as each forward pass is a collective."""
+    size = dist.get_world_size()
+    filler = MicroBatch([items[lengths.index(min(lengths))]], 0.0)
+    bins = pack(lengths, budget, size)[dist.get_rank() :: size]
+    return [MicroBatch([items[index] for index in indices], 1.0) if indices else filler for indices in bins]
+
+
+def reply_logprobs(model: LanguageModel, examples: list[Example]) -> Tensor:
+    """The log-prob of every reply token of the examples, end to end, from one packed forward pass."""
+    inputs = [example.ids[:-1] for example in examples]
+    tokens, positions, _ = flatten(inputs, device())
+    targets, _, _ = flatten([example.ids[example.prompt_length :] for example in examples], device())
+    in_reply = torch.cat([torch.arange(1, len(example)) >= example.prompt_length for example in examples])
+    attend = packed_attention([len(ids) for ids in inputs], device())
+    return model(tokens, positions, attend, in_reply.nonzero()[:, 0].to(device()), targets)
+
+
+def backward(loss: Tensor) -> Tensor:
+    """Add to the gradient of the loss summed over ranks. FSDP itself would take their mean."""
+    (loss * dist.get_world_size()).backward()
+    return loss.detach()
+
+
+def adamw(model: LanguageModel, lr: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0.0, fused=True)
+
+
+def step(model: LanguageModel, optimizer: torch.optim.Optimizer, clip: float) -> float:
+    """Clip, update and clear the gradients. Returns their norm before clipping."""
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip, foreach=True).full_tensor().item()  # type: ignore[attr-defined]
+    require(math.isfinite(norm), f"training diverged: the gradient's norm is {norm}. Try a lower --lr")
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm

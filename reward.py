@@ -1,0 +1,177 @@
+"""Score replies with a reward model, a rule or a Python function.
+
+    torchrun reward.py --reward R --data samples.jsonl --out scored.jsonl
+
+A reward sees the prompt and the answer, never the thought. Otherwise it would pay for the
+thought's length and style rather than for what the thought achieved.
+"""
+
+import math
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import nn
+
+import checkpoint
+import parallel
+from config import run
+from data import records
+from data.packing import flatten, pack
+from data.records import Row
+from graders import GRADERS
+from model import Backbone
+from ops.attention import packed_attention
+from runlog import UserError, progress, require, say
+
+Reward = Callable[[list[Row]], list[float]]  # each row is a prompt row with a `response`
+
+ATHENE_CLS = 128003
+MAX_TOKENS = {"v_head": 4096, "score": 16384}  # by head: the limits that Athene and Skywork publish
+BATCH_TOKENS = 16384
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Add a `reward` to each row of a file of replies."""
+
+    reward: str = "Nexusflow/Athene-RM-8B"
+    """A reward model's folder or hub id, exact, math, or file.py:function."""
+    data: str
+    """Prompt rows with a `response`, as sample.py writes them."""
+    out: str
+    """The scored file to write."""
+    preset: str | None = None
+    """tiny, smol or a TOML file of settings. Flags override it."""
+
+
+class RewardModel:
+    """A backbone with a scalar head, read at the last token, behind its own tokenizer and template.
+
+    The head's name tells the two kinds apart. Athene's `v_head` reads a CLS token that follows the
+    chat. The usual `score` reads the chat's last token that is not padding.
+    """
+
+    def __init__(self, source: checkpoint.Checkpoint) -> None:
+        heads = [head for head in MAX_TOKENS if f"{head}.weight" in source.weights]
+        require(heads, f"{source.name} is not a reward model: it has no score.weight or v_head.weight")
+        self.head, self.chat, config = heads[0], source.chat, source.config
+        require(self.head == "score" or config.vocab_size > ATHENE_CLS, f"{source.name} has a v_head but no CLS token")
+        require(self.chat.template, f"{source.name} has no chat template")
+        self.pad_id = source.settings.get("pad_token_id")
+        self.limit = min(MAX_TOKENS[self.head], config.context)
+        with torch.device("meta"):
+            modules = nn.ModuleDict(
+                {"model": Backbone(config), self.head: nn.Linear(config.hidden_size, 1, bias=False)}
+            )
+        self.modules = checkpoint.load(modules.to(parallel.compute_dtype()), source, parallel.device())
+
+    def encode(self, row: Row) -> list[int]:
+        ids = self.chat.render([*records.conversation(row), {"role": "assistant", "content": row["response"]}])
+        bos = self.chat.bos_ids
+        if self.head == "v_head":
+            return [*bos, *ids, ATHENE_CLS]  # as in Athene's model card, even if the template wrote a BOS too
+        while ids[-1] == self.pad_id:
+            ids.pop()
+        return ids if ids[: len(bos)] == bos else bos + ids
+
+    @torch.no_grad()
+    def __call__(self, rows: list[Row]) -> list[float]:
+        texts = [self.encode(row) for row in rows]
+        if long := sum(len(ids) > self.limit for ids in texts):
+            print(
+                f"The reward model reads only the last {self.limit} tokens of {long} of {len(rows)} chats.",
+                file=sys.stderr,
+            )
+        texts = [ids[-self.limit :] for ids in texts]  # from the left, so that the token we read survives
+
+        # Equal texts are scored once. Rounding that depends on the batch would break their tie.
+        distinct = list(dict.fromkeys(map(tuple, texts)))
+        scores: dict[tuple[int, ...], float] = {}
+        head = self.modules.get_parameter(f"{self.head}.weight")[0].float()
+        with progress("score", sum(map(len, distinct))) as bar:
+            for indices in pack([len(ids) for ids in distinct], BATCH_TOKENS):
+                batch = [distinct[index] for index in indices]
+                tokens, positions, ends = flatten(batch, head.device)
+                hidden = self.modules["model"](
+                    tokens, positions, packed_attention([len(ids) for ids in batch], head.device)
+                )
+                scores.update(zip(batch, (hidden[ends].float() * head).sum(1).tolist(), strict=True))
+                bar.update(len(tokens))
+        return [scores[tuple(ids)] for ids in texts]
+
+
+def rule_reward(grade: Callable[[Row, str], bool]) -> Reward:
+    """1 or 0. An answer that was cut off is wrong, however it began."""
+    return lambda rows: [float(row.get("finish") != "length" and grade(row, row["response"])) for row in rows]
+
+
+def function_reward(name: str) -> Reward:
+    """The user's `function(row, answer)`, named as file.py:function."""
+    path, _, attribute = name.rpartition(":")
+    sys.path.append(str(Path(path).resolve().parent))  # so that the file can import its neighbours
+    try:
+        function = runpy.run_path(path)[attribute]
+    except Exception as error:
+        raise UserError(f"cannot load {name}: {error!r}") from error
+
+    def reward(rows: list[Row]) -> list[float]:
+        try:
+            return [float(function(row, row["response"])) for row in rows]
+        except Exception as error:
+            raise UserError(f"the reward {name} failed: {error!r}") from error
+
+    return reward
+
+
+def load_reward(name: str) -> Reward:
+    if name in GRADERS:
+        GRADERS[name]({"answer": "0"}, "0")  # a missing package should show now, not after the rollouts
+        return rule_reward(GRADERS[name])
+    if ".py:" in name:
+        return function_reward(name)
+    require(
+        "/" in name or Path(name).is_dir(), f"no reward {name}: give {', '.join(GRADERS)}, file.py:function or a model"
+    )
+    return RewardModel(checkpoint.read(name))
+
+
+def score(reward: Reward, rows: list[Row], k: int = 1) -> list[Row]:
+    """The rows, each with its `reward`. Ranks share the work in groups of k, so a prompt's ties stay exact."""
+
+    def work(groups: list[list[Row]]) -> list[list[float]]:
+        values = iter(reward([without_thought(row) for group in groups for row in group]))
+        return [[next(values) for _ in group] for group in groups]
+
+    groups = [rows[start : start + k] for start in range(0, len(rows), k)]
+    rewards = [value for group in parallel.deal(work, groups) for value in group]
+    require(all(map(math.isfinite, rewards)), "the reward gave a value that is not a finite number")
+    return [row | {"reward": value} for row, value in zip(rows, rewards, strict=True)]
+
+
+def without_thought(row: Row) -> Row:
+    if "thought" in row:
+        return {name: value for name, value in row.items() if name != "thought"}
+    _, answer = records.split_thought(row["response"])  # another program's reply may hold its thought inline
+    return row | {"response": answer or ""}
+
+
+@parallel.process_group()
+def main(config: Config) -> None:
+    def reply_row(row: Row) -> Row:
+        require(isinstance(row.get("response"), str), "needs text as 'response'")
+        return records.prompt_row(row, gold=config.reward in GRADERS)
+
+    rows = list(records.read(config.data, reply_row))
+    records.check_output(Path(config.out), config.data)
+    rows = score(load_reward(config.reward), rows)
+    parallel.once(lambda: records.write(Path(config.out), rows))
+    say(f"Wrote {len(rows)} rows to {config.out}; mean reward {fmean(row['reward'] for row in rows):.4g}")
+
+
+if __name__ == "__main__":
+    run(main, Config, "reward")

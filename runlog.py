@@ -1,0 +1,90 @@
+"""What a command tells its user: errors, messages, progress bars, and a training run's folder."""
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A mistake in a flag, file or model. It ends the command with one line and no traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_main():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def progress(name: str, total: int, unit: str = "tokens") -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else 30  # a log file keeps every redraw
+    scale = unit == "tokens"
+    return tqdm(
+        desc=name,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=scale,
+        mininterval=interval,
+        leave=False,
+        disable=not is_main(),
+    )
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    shown = {name: value for name, value in metrics.items() if value is not None}
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()
+    )
+
+
+def default_out(preset: str | None, model: str) -> Path:
+    """runs/NAME, where NAME is the preset's, or one that a base model and its SFT run share."""
+    parts = [part for part in Path(model).parts if part not in ("/", "..", "runs", "sft", "model")]
+    return Path("runs", Path(preset).stem if preset else "-".join(parts[-2:]))
+
+
+class Run:
+    """A training run's folder. It belongs to one set of settings, so no run overwrites another."""
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.folder = folder
+        with open(config.data, "rb") as file:
+            self.settings = asdict(config) | {"data_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        del self.settings["out"]
+        self.finished = (folder / "model").exists()
+        advice = "choose another --out, or delete the folder"
+        if (folder / "config.json").exists():
+            old = json.loads((folder / "config.json").read_bytes())
+            for name, value in self.settings.items():
+                require(old.get(name) == value, f"{folder} was made with {name} {old.get(name)}, not {value}: {advice}")
+        else:
+            require(
+                not self.finished and not (folder / "metrics.jsonl").exists(), f"{folder} holds other work: {advice}"
+            )
+        if self.finished:
+            say(f"{folder} is already trained with these settings.")
+
+    def start(self) -> None:
+        if is_main():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / "config.json").write_text(json.dumps(self.settings, indent=2) + "\n")
+            (self.folder / "metrics.jsonl").write_text("")
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if is_main():
+            with open(self.folder / "metrics.jsonl", "a") as file:
+                print(json.dumps(metrics), file=file)

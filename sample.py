@@ -1,0 +1,381 @@
+"""Sample replies: continuous batching over a paged KV cache.
+
+    python sample.py --model M                      chat
+    python sample.py --model M --prompt TEXT
+    torchrun sample.py --model M --data F --out F
+
+Sequences wait in one queue, join the batch when there is room and leave it when they end. Their
+keys and values live in small pages from one pool, so none reserves room for its longest reply. If
+the pool runs dry, the youngest sequence gives its pages back and is recomputed later.
+"""
+
+import math
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import checkpoint
+import parallel
+from chat import Chat, Mode
+from config import require_positive, run
+from data import records
+from data.packing import Example, flatten
+from data.records import Message, Row
+from model import LanguageModel
+from ops.attention import packed_attention, paged_attention
+from runlog import describe, progress, require, say
+
+PAGE = 16  # tokens in a page
+PREFILL_TOKENS = 8192  # a prefill takes no further sequence once it has this many
+CPU_CACHE_BYTES = 4 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    k: int = 1
+    """Replies for each prompt."""
+    temperature: float = 0.7
+    """0 is greedy."""
+    top_p: float = 1.0
+    """Draw from the fewest tokens that hold this much probability."""
+    top_k: int = 0
+    """Draw from this many of the likeliest tokens; 0 means all."""
+    max_new_tokens: int = 16384
+    """A reply is cut off here, or at the model's context limit."""
+    max_batch: int = 256
+    """Sequences decoded at once on each rank."""
+    cache_tokens: int | None = None
+    """Size of each rank's KV cache, never less than one whole sequence. Default: what memory allows."""
+    seed: int = 0
+    """The same seed gives the same replies, whatever the batch size or the number of ranks."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "k", "top_p", "max_new_tokens", "max_batch", "cache_tokens")
+        require(self.temperature >= 0 and self.top_k >= 0, "--temperature and --top-k cannot be negative")
+        require(self.top_p <= 1, "--top-p cannot be more than 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Sampling):
+    """Reply to a file of prompts or to one prompt. With neither, chat."""
+
+    model: str
+    """A Hugging Face folder, a hub id or a training run's folder."""
+    prompt: str | None = None
+    """One prompt."""
+    data: str | None = None
+    """A prompts file."""
+    out: str | None = None
+    """The samples file to write."""
+    mode: Mode = "auto"
+    """In auto the model decides whether to think."""
+    preset: str | None = None
+    """tiny, smol or a TOML file of settings. Flags override it."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: Row
+    mode: Mode
+    ids: list[int]
+    opening: list[int]  # the start of the reply, where the template fixes it
+
+
+@dataclass(frozen=True)
+class Sample:
+    row: Row  # as in a samples file
+    example: Example  # the ids that were sampled, which their text might not encode back to
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: Prompt
+    rng: random.Random  # its own stream, one number a position, so its batch cannot change its reply
+    ids: list[int]  # the prompt and the reply so far
+    limit: int  # the length at which it is cut off
+    pages: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    think_logit: float | None = None
+    done: bool = False
+
+    @property
+    def reply(self) -> list[int]:
+        return self.ids[len(self.prompt.ids) :]
+
+    @property
+    def pages_short(self) -> int:
+        return math.ceil(len(self.ids) / PAGE) - len(self.pages)
+
+
+class PagedCache:
+    """The pool of pages, and the model's two ways to run over it. Page 0 is a spare that padding uses."""
+
+    def __init__(self, model: LanguageModel, limits: list[int], settings: Sampling) -> None:
+        config, weight = model.config, model.model.embed_tokens.weight
+        self.model, self.device = model, weight.device
+        page = (PAGE, config.num_key_value_heads, config.head_dim)
+        token_bytes = 2 * config.num_hidden_layers * math.prod(page[1:]) * weight.element_size()
+        memory: float = CPU_CACHE_BYTES
+        if weight.is_cuda:
+            torch.cuda.empty_cache()
+            memory = 0.8 * torch.cuda.mem_get_info()[0]  # the rest is for activations and graphs
+        allowed = int(settings.cache_tokens or memory / token_bytes) // PAGE
+        needs = sorted(math.ceil(limit / PAGE) for limit in limits)[-settings.max_batch :]
+        pages = max(needs[-1], min(allowed, sum(needs)))
+        self.keys, self.values = weight.new_zeros(2, config.num_hidden_layers, 1 + pages, *page)
+        self.free = list(range(1, 1 + pages))
+        self.graphs = Graphs(settings.max_batch, needs[-1], self.device) if weight.is_cuda else None
+
+    def grow(self, sequence: Sequence) -> None:
+        if short := sequence.pages_short:
+            sequence.pages = torch.cat([sequence.pages, torch.tensor([self.free.pop() for _ in range(short)])])
+
+    def release(self, sequence: Sequence) -> None:
+        self.free += sequence.pages.tolist()
+        sequence.pages = sequence.pages[:0]
+
+    def write(self, layer: int, pages: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:
+        self.keys[layer, pages, positions % PAGE] = k
+        self.values[layer, pages, positions % PAGE] = v
+
+    def prefill(self, batch: list[Sequence]) -> Tensor:
+        """Cache whole sequences and return their next logits. Equal ones, like a prompt's k, run once."""
+        slots: dict[tuple[int, ...], int] = {}
+        which = [slots.setdefault(tuple(sequence.ids), len(slots)) for sequence in batch]
+        lengths = [len(ids) for ids in slots]
+        tokens, positions, ends = flatten(list(slots), self.device)
+        spans = torch.arange(len(tokens)).split(lengths)
+        rows = torch.cat([spans[slot] for slot in which]).to(self.device)  # where each cached token is computed
+        pages = torch.cat([s.pages.repeat_interleave(PAGE)[: len(s.ids)] for s in batch]).to(self.device)
+        attention = packed_attention(lengths, self.device)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.write(layer, pages, positions[rows], k[rows], v[rows])
+            return attention(layer, q, k, v)
+
+        return self.model(tokens, positions, attend, ends)[which]
+
+    def decode(self, batch: list[Sequence]) -> Tensor:
+        """Cache each sequence's newest token and return its next logits."""
+        newest = torch.tensor([(sequence.ids[-1], len(sequence.ids) - 1) for sequence in batch])
+        inputs = torch.cat([newest, pad_sequence([sequence.pages for sequence in batch], batch_first=True)], dim=1)
+        return self.graphs.replay(self.step, inputs) if self.graphs else self.step(inputs.to(self.device))
+
+    def step(self, inputs: Tensor) -> Tensor:
+        """Each row of `inputs` is a token, its position, then its sequence's pages."""
+        tokens, positions, table = inputs[:, 0], inputs[:, 1], inputs[:, 2:]
+        pages = table.gather(1, positions[:, None] // PAGE)[:, 0]
+        lengths = positions + 1
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.write(layer, pages, positions, k, v)
+            return paged_attention(q, self.keys[layer], self.values[layer], table, lengths)
+
+        return self.model(tokens, positions, attend)
+
+
+class Graphs:
+    """The decode step as CUDA graphs, one for each of a few batch sizes, captured when first needed."""
+
+    def __init__(self, max_batch: int, max_pages: int, device: torch.device) -> None:
+        self.sizes = [*(size for size in (1, 2, 4, 8, 16) if size < max_batch), *range(32, max_batch, 32), max_batch]
+        self.inputs = torch.zeros(max_batch, 2 + max_pages, dtype=torch.long, device=device)
+        self.captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def replay(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        batch, width = inputs.shape
+        size = next(size for size in self.sizes if size >= batch)
+        self.inputs[batch:size] = 0  # padding: token 0 at position 0 of the spare page
+        self.inputs[:batch, :width] = inputs.to(self.inputs.device)
+        if size not in self.captured:
+            step(self.inputs[:size])  # compiles the kernels; to write a token twice does no harm
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):  # NCCL has threads
+                self.captured[size] = graph, step(self.inputs[:size])
+        graph, logits = self.captured[size]
+        graph.replay()
+        return logits[:batch]
+
+
+def draw(logits: Tensor, uniforms: list[float], settings: Sampling) -> list[int]:
+    """One token a row, found where a number in (0, 1] falls in the cumulative distribution."""
+    if settings.temperature == 0:
+        return logits.argmax(1).tolist()
+    ids = None
+    if settings.top_k or settings.top_p < 1:
+        logits, ids = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))
+    cumulative = (logits.float() / settings.temperature).softmax(1).cumsum(1)
+    mass = cumulative[:, -1:]
+    if settings.top_p < 1:
+        mass = cumulative.gather(1, torch.searchsorted(cumulative, settings.top_p * mass))
+    picks = torch.searchsorted(cumulative, mass * mass.new_tensor(uniforms)[:, None])
+    return (picks if ids is None else ids.gather(1, picks))[:, 0].tolist()
+
+
+def admit(waiting: deque[Sequence], running: list[Sequence], cache: PagedCache, max_batch: int) -> list[Sequence]:
+    """Take sequences from the queue while they fit, leaving each running one a page to grow into."""
+    admitted: list[Sequence] = []
+    if max_batch - len(running) < max_batch // 8:  # a prefill stalls the batch, so wait until it is worth it
+        return admitted
+    tokens = 0
+    while waiting and tokens < PREFILL_TOKENS and (active := len(running) + len(admitted)) < max_batch:
+        if waiting[0].pages_short + active > len(cache.free):
+            break
+        admitted.append(waiting.popleft())
+        cache.grow(admitted[-1])
+        tokens += len(admitted[-1].ids)
+    return admitted
+
+
+def make_room(waiting: deque[Sequence], running: list[Sequence], cache: PagedCache) -> None:
+    """Give every running sequence room for its newest token, preempting the youngest if need be."""
+    while sum(sequence.pages_short for sequence in running) > len(cache.free):
+        cache.release(running[-1])
+        waiting.appendleft(running.pop())
+    for sequence in running:
+        cache.grow(sequence)
+
+
+@torch.no_grad()
+def generate(
+    model: LanguageModel, chat: Chat, sequences: list[Sequence], settings: Sampling
+) -> Iterator[list[Sequence]]:
+    """Run the sequences to their ends. After each step, yields those that gained a token."""
+    cache = PagedCache(model, [sequence.limit for sequence in sequences], settings)
+    waiting = deque(sequences)
+    running: list[Sequence] = []
+    while waiting or running:
+        if batch := admit(waiting, running, cache, settings.max_batch):
+            logits = cache.prefill(batch)
+            running += batch
+            if chat.has_switch:
+                odds = logits[:, chat.think_id].float() - logits[:, chat.end_think_id].float()
+                for sequence, think_logit in zip(batch, odds.tolist(), strict=True):
+                    if not sequence.reply:  # else it is back from preemption
+                        sequence.think_logit = think_logit
+        else:
+            make_room(waiting, running, cache)
+            batch = running
+            logits = cache.decode(batch)
+
+        logits = logits[:, : chat.vocab_size]  # a model may have spare rows that stand for no text
+        tokens = draw(logits, [1 - sequence.rng.random() for sequence in batch], settings)
+        for sequence, token in zip(batch, tokens, strict=True):
+            opening, position = sequence.prompt.opening, len(sequence.ids) - len(sequence.prompt.ids)
+            sequence.ids.append(opening[position] if position < len(opening) else token)
+            sequence.done = sequence.ids[-1] in chat.stop_ids or len(sequence.ids) == sequence.limit
+            if sequence.done:
+                cache.release(sequence)
+        running = [sequence for sequence in running if not sequence.done]
+        yield batch
+
+
+def encode_prompts(rows: list[Row], source: checkpoint.Checkpoint, mode: Mode) -> list[Prompt]:
+    prompts, context = [], source.config.context
+    for number, row in enumerate(rows, 1):
+        ids, opening = source.chat.prompt(records.conversation(row), mode)
+        length = len(ids) + len(opening)
+        require(
+            length < context, f"prompt {number} has {length} tokens, which leaves no room in a context of {context}"
+        )
+        prompts.append(Prompt(row, mode, ids, opening))
+    return prompts
+
+
+def start(prompt: Prompt, key: str, model: LanguageModel, settings: Sampling) -> Sequence:
+    limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, model.config.context)
+    return Sequence(prompt, random.Random(f"{settings.seed} {key}"), list(prompt.ids), limit)
+
+
+def finish(sequence: Sequence, number: int, chat: Chat) -> Sample:
+    prompt, logit = sequence.prompt, sequence.think_logit
+    fields = {
+        "sample": number,
+        "think_logit": logit,
+        "p_think": None if logit is None else torch.tensor(logit, dtype=torch.float64).sigmoid().item(),
+        "tokens": len(sequence.reply) - len(prompt.opening),
+        **asdict(chat.parse(sequence.reply, prompt.mode)),
+    }
+    return Sample(prompt.row | fields, Example(np.array(sequence.ids, dtype=np.int32), len(prompt.ids)))
+
+
+def sample(model: LanguageModel, chat: Chat, prompts: list[Prompt], settings: Sampling, round: int = 0) -> list[Sample]:
+    """k replies to each prompt, in order. All ranks share the work, and all get every reply."""
+
+    def work(jobs: list[tuple[int, int]]) -> list[Sample]:
+        sequences = [start(prompts[index], f"{round} {index} {number}", model, settings) for index, number in jobs]
+        tokens = 0
+        with progress("sample", len(jobs), "replies") as bar:
+            for batch in generate(model, chat, sequences, settings):
+                tokens += len(batch)
+                bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):.0f} tokens/s", refresh=False)
+                bar.update(sum(sequence.done for sequence in batch))
+        return [finish(sequence, number, chat) for sequence, (_, number) in zip(sequences, jobs, strict=True)]
+
+    return parallel.deal(work, [(index, number) for index in range(len(prompts)) for number in range(settings.k)])
+
+
+def status(row: Row) -> str:
+    return "[" + describe({name: row[name] for name in ("mode", "p_think", "tokens", "format_error")}) + "]"
+
+
+def converse(model: LanguageModel, source: checkpoint.Checkpoint, config: Config) -> None:
+    """Chat on the terminal, showing each token as it comes."""
+    chat = source.chat
+    messages: list[Message] = []
+    print("Type a message, or Ctrl-D to leave.\n> ", end="", flush=True)
+    for line in sys.stdin:
+        if line.strip():
+            messages.append({"role": "user", "content": line.strip()})
+            [prompt] = encode_prompts([{"messages": messages}], source, config.mode)
+            sequence = start(prompt, f"turn {len(messages)}", model, config)
+            stream = DecodeStream(skip_special_tokens=True)
+            for _ in generate(model, chat, [sequence], config):
+                if sequence.reply != [chat.end_think_id]:
+                    print(stream.step(chat.tokenizer, sequence.ids[-1]) or "", end="", flush=True)
+            row = finish(sequence, 0, chat).row
+            messages.append({"role": "assistant", "content": records.END_THINK + row["response"]})
+            print("\n" + status(row))
+        print("> ", end="", flush=True)
+
+
+@parallel.process_group()
+def main(config: Config) -> None:
+    require(config.prompt is None or config.data is None, "give --prompt or --data, not both")
+    require(config.out or not config.data, "--data needs --out, the file to write")
+    rows = []
+    if config.data:
+        rows = list(records.read(config.data, records.prompt_row))
+    elif config.prompt is not None:
+        rows = [records.prompt_row({"prompt": config.prompt})]
+    else:
+        alone = torch.distributed.get_world_size() == 1
+        require(alone and config.k == 1 and not config.out, "a chat has one process, one reply a turn and no --out")
+    if config.out:
+        records.check_output(Path(config.out), config.data)
+
+    source = checkpoint.read(config.model)
+    prompts = encode_prompts(rows, source, config.mode)
+    model = parallel.load_whole(source)
+    if not prompts:
+        return converse(model, source, config)
+    rows = [reply.row for reply in sample(model, source.chat, prompts, config)]
+    if out := config.out:
+        parallel.once(lambda: records.write(Path(out), rows))
+        return say(f"Wrote {len(rows)} samples to {out}")
+    for row in rows:
+        thought = f"<think>{row['thought']}</think>" if row["thought"] else ""
+        say(f"{thought}{row['response']}\n{status(row)}")
+
+
+if __name__ == "__main__":
+    run(main, Config, "sample")

@@ -1,0 +1,190 @@
+"""Stage 1, hybrid SFT: teach a model to reply both with a thought and without one.
+
+    torchrun --nproc-per-node 8 sft.py --model Qwen/Qwen3-4B-Base --data sft.jsonl
+
+This is ordinary fine-tuning on data that holds each prompt twice, once in each mode. The switch
+token is part of the reply and so of the loss: the model ends up thinking about half the time.
+"""
+
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import checkpoint
+import parallel
+import prepare
+import toy
+from chat import Chat
+from config import require_positive, run
+from data import records
+from data.packing import Example
+from model import LanguageModel
+from runlog import Run, default_out, describe, progress, require, say
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Hybrid SFT. The defaults are for the paper's scale."""
+
+    model: str
+    """A Hugging Face folder, a hub id or a training run's folder. `random` is the tiny preset's toy model."""
+    data: str
+    """An SFT file: rows of `messages` that end in the reply to learn."""
+    out: str | None = None
+    """The run's folder. Default: runs/NAME/sft, after the preset or the model."""
+    epochs: int = 2
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Stop after this many updates, if the epochs hold more. The schedule shrinks to fit."""
+    lr: float = 8e-5
+    """Peak learning rate, reached by a linear warm-up and followed by a cosine decay."""
+    warmup: float = 0.1
+    """The share of updates spent warming up."""
+    clip: float = 1.0
+    """Largest gradient norm."""
+    batch_tokens: int = 1 << 20
+    """Tokens in one update, over all ranks."""
+    micro_batch_tokens: int = 16384
+    """Tokens in one forward pass on one rank. It changes memory use, not the result."""
+    max_length: int = 20480
+    """An example longer than this, or than the model's context, is dropped with its partner."""
+    activation_checkpointing: bool = True
+    """Recompute each block in the backward pass, to save memory."""
+    val_share: float = 0.005
+    """The share of prompts held out for the validation loss, rounded down, and at most 256."""
+    val_every: int = 100
+    """Updates between validation losses."""
+    seed: int = 0
+    """Decides the held-out prompts and the order of examples."""
+    preset: str | None = None
+    """tiny, smol or a TOML file of settings. Flags override it."""
+
+    def __post_init__(self) -> None:
+        require_positive(
+            self, "epochs", "max_steps", "lr", "clip", "batch_tokens", "micro_batch_tokens", "max_length", "val_every"
+        )
+        require(0 <= self.warmup <= 1 and 0 <= self.val_share < 1, "--warmup and --val-share must be between 0 and 1")
+
+
+def tokenize(demonstrations: Iterable[records.Demonstration], chat: Chat) -> list[list[Example]]:
+    """The examples, grouped by prompt."""
+    groups: dict[bytes, list[Example]] = {}
+    for demonstration in demonstrations:
+        prompt, _ = chat.prompt(demonstration.messages)
+        ids = np.array(prompt + chat.reply_ids(demonstration.thought, demonstration.answer), dtype=np.int32)
+        groups.setdefault(ids[: len(prompt)].tobytes(), []).append(Example(ids, len(prompt)))
+    return list(groups.values())
+
+
+def drop_long(group: list[Example], limit: int, think_id: int) -> list[Example]:
+    """Drop each over-long example, and one in the other mode. Else hard prompts would teach not to think."""
+
+    def thinks(example: Example) -> bool:
+        return example.ids[example.prompt_length] == think_id
+
+    long = Counter(thinks(example) for example in group if len(example) > limit)
+    owed = Counter({not mode: count for mode, count in long.items()}) - long
+    kept = []
+    for example in group:
+        if len(example) <= limit:
+            owed[thinks(example)] -= 1
+            if owed[thinks(example)] < 0:
+                kept.append(example)
+    return kept
+
+
+def split(
+    groups: list[list[Example]], source: checkpoint.Checkpoint, config: Config
+) -> tuple[list[Example], list[Example]]:
+    """Training and validation examples, which share no prompt."""
+    limit = min(config.max_length, source.config.context)
+    kept = [short for group in groups if (short := drop_long(group, limit, source.chat.think_id))]
+    require(kept, f"{config.data}: every example, or its partner, is longer than {limit} tokens")
+    random.Random(config.seed).shuffle(kept)
+    held = min(int(config.val_share * len(kept)), 256)
+    train, val = ([example for group in part for example in group] for part in (kept[held:], kept[:held]))
+    dropped = sum(map(len, groups)) - len(train) - len(val)
+    say(f"Examples: {len(train)} training, {len(val)} validation, {dropped} dropped (over {limit} tokens, or partners)")
+    return train, val
+
+
+def plan(examples: list[Example], config: Config) -> list[list[Example]]:
+    """Every update's examples: each epoch is shuffled, then cut by the token budget."""
+    batches: list[list[Example]] = []
+    for epoch in range(config.epochs):
+        room = 0
+        for example in random.Random(f"{config.seed} {epoch}").sample(examples, len(examples)):
+            if len(example) > room:
+                if len(batches) == config.max_steps:
+                    return batches
+                batches.append([])
+                room = config.batch_tokens
+            batches[-1].append(example)
+            room -= len(example)
+    return batches
+
+
+def learning_rate(step: int, steps: int, config: Config) -> float:
+    """For updates numbered from 1. The rate is above zero at both ends, so no update is wasted."""
+    warmup = max(1, round(config.warmup * steps))
+    if step <= warmup:
+        return config.lr * step / warmup
+    return config.lr * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup + 1))) / 2
+
+
+def sft_loss(model: LanguageModel, examples: list[Example], micro_batch_tokens: int) -> float:
+    """The mean loss over all reply tokens, however they are split. Accumulates its gradient, except in no_grad."""
+    reply_tokens = sum(example.reply_length for example in examples)
+    total = torch.zeros((), device=parallel.device())
+    for batch in parallel.micro_batches(examples, [len(example) for example in examples], micro_batch_tokens):
+        loss = -parallel.reply_logprobs(model, batch.items).sum() * batch.weight / reply_tokens
+        total += parallel.backward(loss) if loss.requires_grad else loss
+    return parallel.total(total)
+
+
+@parallel.process_group()
+def main(config: Config) -> None:
+    parallel.once(lambda: prepare.make_if_missing(config.preset, config.data))
+    folder = Path(config.out or default_out(config.preset, config.model) / "sft")
+    log = parallel.once(lambda: Run(folder, config))
+    if log.finished:
+        return
+    demonstrations = list(records.read(config.data, records.demonstration))
+    base = toy.random_checkpoint(config.seed) if config.model == "random" else checkpoint.read(config.model)
+    source = checkpoint.with_switch(base)
+    train, val = split(tokenize(demonstrations, source.chat), source, config)
+    batches = plan(train, config)
+    model = parallel.load_sharded(source, recompute=config.activation_checkpointing)
+    optimizer = parallel.adamw(model, config.lr)
+    del demonstrations
+
+    log.start()
+    with progress("sft", sum(len(example) for batch in batches for example in batch)) as bar:
+        for step, batch in enumerate(batches, 1):
+            began = time.perf_counter()
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(step, len(batches), config)
+            loss = sft_loss(model, batch, config.micro_batch_tokens)
+            grad_norm = parallel.step(model, optimizer, config.clip)
+
+            tokens = sum(map(len, batch))
+            speed = round(tokens / (time.perf_counter() - began))
+            metrics = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_s": speed}
+            if step % config.val_every == 0 or step == len(batches):
+                with torch.no_grad():
+                    metrics |= {"val_loss": sft_loss(model, val, config.micro_batch_tokens)} if val else {}
+                say(describe(metrics))
+            log.log(metrics)
+            bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
+            bar.update(tokens)
+    checkpoint.save(model, source, folder / "model")
+
+
+if __name__ == "__main__":
+    run(main, Config, "sft")
