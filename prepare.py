@@ -23,7 +23,7 @@ class Config:
     """Write sft.jsonl, prompts.jsonl and test.jsonl."""
 
     source: Literal["tiny", "smol", "gsm8k"]
-    """tiny and smol are generated sums in three domains: easy, medium and hard."""
+    """tiny and smol are generated arithmetic in three domains: easy, medium and hard."""
     out: str
     """The folder to write to."""
     path: str | None = None

@@ -69,6 +69,7 @@ class Run:
         advice = "choose another --out, or delete the folder"
         if (folder / "config.json").exists():
             old = json.loads((folder / "config.json").read_bytes())
+            require("data_sha256" in old, f"{folder} holds other work: {advice}")
             for name, value in self.settings.items():
                 require(old.get(name) == value, f"{folder} was made with {name} {old.get(name)}, not {value}: {advice}")
         else:

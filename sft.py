@@ -58,7 +58,7 @@ class Config:
     activation_checkpointing: bool = True
     """Recompute each block in the backward pass, to save memory."""
     val_share: float = 0.005
-    """The share of prompts held out for the validation loss, rounded down, and at most 256."""
+    """At most this share of the examples, and at most 1,024, are held out for the validation loss."""
     val_every: int = 100
     """Updates between validation losses."""
     seed: int = 0
@@ -107,9 +107,11 @@ def split(
     limit = min(config.max_length, source.config.context)
     kept = [short for group in groups if (short := drop_long(group, limit, source.chat.think_id))]
     require(kept, f"{config.data}: every example, or its partner, is longer than {limit} tokens")
-    random.Random(config.seed).shuffle(kept)
-    held = min(int(config.val_share * len(kept)), 256)
-    train, val = ([example for group in part for example in group] for part in (kept[held:], kept[:held]))
+    train: list[Example] = []
+    val: list[Example] = []
+    room = min(config.val_share * sum(map(len, kept)), 1024)
+    for group in random.Random(config.seed).sample(kept, len(kept)):
+        (val if len(val) + len(group) <= room else train).extend(group)
     dropped = sum(map(len, groups)) - len(train) - len(val)
     say(f"Examples: {len(train)} training, {len(val)} validation, {dropped} dropped (over {limit} tokens, or partners)")
     return train, val

@@ -20,17 +20,19 @@ def byte_tokenizer(words: list[str], special_tokens: list[str]) -> Tokenizer:
 
 
 def random_checkpoint(seed: int) -> Checkpoint:
-    tokenizer = byte_tokenizer(["user", "assistant", " mod"], [START, END])
+    tokenizer = byte_tokenizer(["user", "assistant"], [START, END])
     chat = Chat(tokenizer, None, {"eos_token": END, "pad_token": END}, [tokenizer.token_to_id(END)])
+    # Many heads and a narrow MLP. SFT gives the switch no reason to look at the prompt, and with fewer
+    # heads DPO-tr often moves all prompts to one mode before it can tell easy from hard.
     settings = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "vocab_size": chat.vocab_size,
         "hidden_size": 64,
-        "intermediate_size": 192,
+        "intermediate_size": 96,
         "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
         "head_dim": 16,
         "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
@@ -42,5 +44,5 @@ def random_checkpoint(seed: int) -> Checkpoint:
     generator = torch.Generator().manual_seed(seed)
     for weight in weights.values():
         if weight.dim() == 2:
-            weight.normal_(0, 0.05, generator=generator)
+            weight.normal_(0, 0.1, generator=generator)
     return Checkpoint("random", settings, chat, weights)

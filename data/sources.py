@@ -33,16 +33,17 @@ class Splits:
 
 @dataclass(frozen=True)
 class Task:
-    """Sums of digits. The more terms, the less a model can do without writing down its steps."""
+    """Arithmetic on digits. The more there are, the less a model can do without writing down its steps."""
 
     base: int  # digits are below this
-    terms: dict[str, list[int]]  # how many a domain's sums have
+    lengths: dict[str, list[int]]  # how many digits each domain's problems have
     problem: Callable[[list[int], str], Problem]
 
 
-def modular_sum(digits: list[int], domain: str) -> Problem:
-    sums = [str(total % 5) for total in accumulate(digits)]
-    return Problem("+".join(map(str, digits)) + " mod 5", " ".join(sums), sums[-1], sums[-1], domain)
+def remainder(digits: list[int], domain: str) -> Problem:
+    """Long division: the thought is the remainder after each digit. A toy model learns plain sums without one."""
+    steps = "".join(map(str, accumulate(digits, lambda rest, digit: (10 * rest + digit) % 7)))
+    return Problem("".join(map(str, digits)) + "%7", steps, steps[-1], steps[-1], domain)
 
 
 def plain_sum(digits: list[int], domain: str) -> Problem:
@@ -52,7 +53,7 @@ def plain_sum(digits: list[int], domain: str) -> Problem:
 
 
 TASKS = {
-    "tiny": Task(5, {"easy": [2], "medium": [3, 4], "hard": [6, 7]}, modular_sum),
+    "tiny": Task(4, {"easy": [2], "medium": [3, 5, 6], "hard": [12]}, remainder),
     "smol": Task(10, {"easy": [2], "medium": [3], "hard": [5]}, plain_sum),
 }
 
@@ -60,13 +61,13 @@ TASKS = {
 def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: random.Random) -> Splits:
     """Equal shares of each domain. The splits share problems only at lengths with too few to spare a test set."""
     splits = Splits([], [], [])
-    cells = [(domain, terms) for domain in task.terms for terms in task.terms[domain]]
-    for domain, terms in cells:
-        parts = len(task.terms) * len(task.terms[domain])
+    cells = [(domain, length) for domain in task.lengths for length in task.lengths[domain]]
+    for domain, length in cells:
+        parts = len(task.lengths) * len(task.lengths[domain])
         sizes = [math.ceil(size / parts) for size in (sft_size, prompts_size, test_size)]
-        space = task.base**terms
+        space = task.base**length
         codes = rng.sample(range(space), min(space, sum(sizes)))
-        problems = [task.problem([code // task.base**i % task.base for i in range(terms)], domain) for code in codes]
+        problems = [task.problem([code // task.base**i % task.base for i in range(length)], domain) for code in codes]
         pools = [problems] * 3
         if space >= 2 * sizes[2] + 2:
             rest = problems[sizes[2] :]

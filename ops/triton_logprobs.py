@@ -11,30 +11,30 @@ GROUP = 32  # column tiles that run together, so that their weights stay in the 
 
 
 @triton.jit
-def logits_tile(hidden, weight, rows, columns, tokens, vocabulary, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+def logits_tile(hidden, weight, rows, columns, tokens, vocabulary, width, DEPTH: tl.constexpr):
     # Rows and columns past the end wrap around, which is cheaper than masking. Callers ignore them.
     depth = tl.arange(0, DEPTH)
-    hidden += (rows % tokens)[:, None] * WIDTH + depth[None, :]
-    weight += (columns % vocabulary)[None, :] * WIDTH + depth[:, None]
+    hidden += (rows % tokens)[:, None] * width + depth[None, :]
+    weight += (columns % vocabulary)[None, :] * width + depth[:, None]
     logits = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        h = tl.load(hidden + start, mask=depth[None, :] < WIDTH - start, other=0.0)
-        w = tl.load(weight + start, mask=depth[:, None] < WIDTH - start, other=0.0)
+    for start in range(0, width, DEPTH):
+        h = tl.load(hidden + start, mask=depth[None, :] < width - start, other=0.0)
+        w = tl.load(weight + start, mask=depth[:, None] < width - start, other=0.0)
         logits = tl.dot(h, w, logits)
     return logits
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def forward_kernel(
-    hidden, weight, targets, target_logit, tile_lse, tokens, vocabulary,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    hidden, weight, targets, target_logit, tile_lse, tokens, vocabulary, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     tile = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
     if tile * COLUMNS >= vocabulary:
         return
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-    logits = logits_tile(hidden, weight, rows, columns, tokens, vocabulary, WIDTH, DEPTH)
+    logits = logits_tile(hidden, weight, rows, columns, tokens, vocabulary, width, DEPTH)
 
     target = tl.load(targets + rows, mask=rows < tokens, other=-1) - tile * COLUMNS
     picked = tl.sum(tl.where(tl.arange(0, COLUMNS)[None, :] == target.to(tl.int32)[:, None], logits, 0.0), 1)
@@ -49,12 +49,12 @@ def forward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def backward_kernel(
-    hidden, weight, targets, lse, grad, grad_logits, tokens, vocabulary,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    hidden, weight, targets, lse, grad, grad_logits, tokens, vocabulary, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    logits = logits_tile(hidden, weight, rows, columns, tokens, vocabulary, WIDTH, DEPTH)
+    logits = logits_tile(hidden, weight, rows, columns, tokens, vocabulary, width, DEPTH)
 
     probs = tl.exp(logits - tl.load(lse + rows % tokens)[:, None])
     one_hot = columns[None, :] == tl.load(targets + rows % tokens).to(tl.int32)[:, None]

@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Outside `-m gpu` the tests run in fp32 on the CPU, whatever the machine, and interpret the kernels.
+    if config.option.markexpr != "gpu":
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def process_group():
+    import parallel
+
+    with parallel.process_group():
+        yield
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "SGT_TEST_DATA" not in os.environ:
+        pytest.skip("SGT_TEST_DATA does not name a folder of public sample files")
+    return Path(os.environ["SGT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def hybrid_folder(tmp_path_factory):
+    """A random two-layer Qwen3 with our template, as sft.py would save it."""
+    from helpers import save_hybrid
+
+    return save_hybrid(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def hybrid(hybrid_folder):
+    import checkpoint
+
+    return checkpoint.read(hybrid_folder)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A folder with the tiny task's data/ and a short sft/ run, which has learned the reply format."""
+    import prepare
+    import sft
+    from helpers import command
+
+    folder = tmp_path_factory.mktemp("trained")
+    command(prepare, preset="tiny", out=folder / "data", sft_size=1500, prompts_size=90, test_size=30)
+    command(sft, preset="tiny", data=folder / "data/sft.jsonl", out=folder / "sft", batch_tokens=512)
+    return folder
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Send CPU tensors through the Triton kernels too."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr("ops.use_triton", lambda x: True)

@@ -1,0 +1,144 @@
+"""Small models made by transformers, and ways to run our commands."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import processors
+
+import checkpoint
+import config
+import parallel
+import toy
+from data.packing import Example, flatten
+from dpo_tr import Pair
+from ops.attention import packed_attention
+from sample import Sample
+
+ROOT = Path(__file__).parent.parent
+HEADERS = (
+    "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|head|>assistant\n\n{% endif %}"
+)
+
+
+def save_tokenizer(folder):
+    """Shaped like Llama 3's: both the template and the tokenizer add a BOS, and there are no think tags."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = toy.byte_tokenizer(["user", " the"], ["<|bos|>", "<|head|>", "<|eot|>", "<|pad|>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+    names = {"bos_token": "<|bos|>", "eos_token": "<|eot|>", "pad_token": "<|pad|>"}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=HEADERS, **names).save_pretrained(folder)
+
+
+def save_random(folder, family="qwen3", kind="CausalLM", shard="1GB", **overrides):
+    """Save a random transformers model with a tokenizer, and return the model."""
+    import transformers
+
+    sizes = {"vocab_size": 288, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    sizes |= {"initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 3}
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(settings).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return model
+
+
+def save_hybrid(folder, **overrides):
+    save_random(folder / "base", **overrides)
+    source = checkpoint.with_switch(checkpoint.read(str(folder / "base")))
+    checkpoint.save(parallel.load_sharded(source), source, folder / "model")
+    return str(folder / "model")
+
+
+def hf_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    return model.eval()
+
+
+def hf_tokenizer(folder):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def hf_reply_logprob(model, example):
+    ids = torch.tensor(example.ids).long()
+    logprobs = model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])
+    return logprobs[example.prompt_length - 1 :].sum()
+
+
+@torch.no_grad()
+def logits(model, *sequences):
+    tokens, positions, _ = flatten(sequences, parallel.device())
+    return model(tokens, positions, packed_attention([len(ids) for ids in sequences], parallel.device()))
+
+
+def gradients(model):
+    result = {name: parameter.grad.full_tensor().cpu() for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return result
+
+
+def example(prompt_length, reply_length, seed=0):
+    return Example(np.random.default_rng(seed).integers(4, 250, prompt_length + reply_length), prompt_length)
+
+
+def reply(mode, reward=0.0, error=None, length=4, seed=0):
+    finish = "length" if error == "cut off" else "stop"
+    row = {"mode": mode, "reward": reward, "format_error": error, "finish": finish, "tokens": length}
+    return Sample(row, example(3, length, seed))
+
+
+def three_pairs():
+    return [
+        Pair(reply("think", length=9, seed=1), reply("direct", length=1, seed=2), 1.0),
+        Pair(reply("direct", length=2, seed=3), reply("think", length=6, seed=4), 0.5),
+        Pair(reply("think", length=5, seed=5), reply("think", length=7, seed=6), 1.0),
+    ]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, thought=None):
+    return {"role": "assistant", "content": text} | ({"reasoning_content": thought} if thought else {})
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def command(module, **flags):
+    """Run a command in this process, through its real flag parser."""
+    argv = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    module.main(config.parse(module.Config, module.__name__, argv))
+
+
+def launch(script, *args, ranks=None, **options):
+    """Run a script in a new process, under torchrun if `ranks` is given."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+    argv = [sys.executable, *torchrun, str(ROOT / script), *map(str, args)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=280, **options)

@@ -1,0 +1,99 @@
+"""Flags, presets, errors, the evaluation's summary and train.sh."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import config
+import dpo_tr
+import eval as evaluation
+from helpers import ROOT, launch, read_rows
+from runlog import UserError, default_out
+
+
+def test_flags_override_the_preset_which_overrides_the_papers_defaults(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        "\ufeff[dpo_tr]\r\nmodel = 'm'\r\ndata = 'd'\r\nlr = 0.5\r\nk = 8\r\nfused_loss = false"
+    )
+    parsed = config.parse(dpo_tr.Config, "dpo_tr", ["--k", "6", "--preset", str(tmp_path / "mine.toml")])
+    assert (parsed.k, parsed.lr, parsed.fused_loss, parsed.alpha, parsed.beta) == (6, 0.5, False, 1.3, 0.1)
+
+
+def test_a_real_model_never_gets_the_toy_learning_rate(capsys):
+    assert config.parse(dpo_tr.Config, "dpo_tr", ["--model", "m", "--data", "d"]).lr == 1e-6
+    assert not capsys.readouterr().out
+    assert config.parse(dpo_tr.Config, "dpo_tr", []).preset == "tiny"
+    assert "tiny preset" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("preset", ["tiny", "smol"])
+@pytest.mark.parametrize("name", ["prepare", "sft", "dpo_tr", "sample", "eval"])
+def test_every_preset_sets_up_every_stage(preset, name):
+    parsed = config.parse(importlib.import_module(name).Config, name, ["--preset", preset, "--out", "o"])
+    assert preset in str(vars(parsed) | {"preset": None})
+
+
+def test_a_misspelt_table_in_a_preset_is_not_ignored(tmp_path):
+    (tmp_path / "mine.toml").write_text("[dpo]\nlr = 1")
+    with pytest.raises(UserError, match="'dpo' is not a command"):
+        config.preset_flags(str(tmp_path / "mine.toml"), "dpo_tr")
+
+
+def test_a_base_model_and_its_sft_run_share_a_default_folder():
+    assert (
+        default_out(None, "Qwen/Qwen3-4B") == default_out(None, "runs/Qwen-Qwen3-4B/sft") == Path("runs/Qwen-Qwen3-4B")
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["sft.py", "--model=m", "--data=missing.jsonl"], "missing.jsonl"),
+        (["dpo_tr.py", "--k=1"], "--k"),
+        (["sample.py", "--model=nowhere", "--prompt=hi"], "nowhere: no such folder"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_writes_nothing(args, cause, tmp_path):
+    result = launch(*args, cwd=tmp_path)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1 and cause in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_summary_matches_a_count_by_hand():
+    names = ("domain", "mode", "reward", "tokens", "format_error")
+    rows = [
+        ("a", "think", 1, 10, None),
+        ("a", "think", 0, 30, "cut off"),
+        ("a", "direct", 1, 2, None),
+        (0, "direct", 1, 2, None),
+    ]
+    summary = evaluation.summarise([dict(zip(names, row, strict=True)) for row in rows])
+    by_domain = summary.pop("by_domain")
+    assert summary == {"score": 0.75, "think_rate": 0.5, "mean_tokens": 11, "format_error_rate": 0.25, "samples": 4}
+    assert list(by_domain) == ["a", "0"]
+    assert list(by_domain["a"].values()) == pytest.approx([2 / 3, 2 / 3, 14, 1 / 3, 3])
+
+
+def test_train_sh_runs_every_stage_and_ends_with_the_table(tmp_path):
+    short = (ROOT / "presets/tiny.toml").read_text().replace("[sft]", "[sft]\nmax_steps = 150")
+    (tmp_path / "short.toml").write_text(short.replace("\nrounds = ", "\nrounds = 1 # "))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "SEED": "3"}, "capture_output": True, "text": True}
+    result = subprocess.run([ROOT / "train.sh", "short.toml", "my run"], **options)
+    assert result.returncode == 0, result.stderr
+
+    out = tmp_path / "my run"
+    assert sorted(path.name for path in out.iterdir()) == ["data", "report", "sft", "sgt"]
+    assert json.loads((out / "sgt/config.json").read_text())["seed"] == 3
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines()[-6:])
+    assert header[1:] == ["easy", "medium", "hard"]
+    assert [row[0] for row in rows] == ["hybrid SFT", "always thinking", "never thinking", "SGT"]
+    assert "/ 100% /" in rows[1][3] and "/ 0% /" in rows[2][3]
+    hard = [row for row in read_rows(out / "report/SGT/rows.jsonl") if row["domain"] == "hard"]
+    assert rows[3][3].startswith(f"{sum(row['response'] == row['answer'] for row in hard) / len(hard):.2f}")

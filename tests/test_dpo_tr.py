@@ -1,0 +1,161 @@
+"""Pair choice, the regularized loss and whole rounds."""
+
+import math
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import checkpoint
+import dpo_tr
+import parallel
+from dpo_tr import Pair, choose_pair, dpo_loss
+from helpers import (
+    assistant,
+    command,
+    gradients,
+    hf_model,
+    hf_reply_logprob,
+    hf_tokenizer,
+    read_rows,
+    reply,
+    save_random,
+    three_pairs,
+    user,
+)
+
+CONFIG = dpo_tr.Config(model="", data="")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "label", "expected"),
+    [
+        ("think", "direct", 1.0, 0.2410),
+        ("direct", "think", 1.0, 1.5410),
+        ("think", "think", 1.0, 0.6931),
+        ("think", "direct", 0.5, (0.2410 + 1.5410) / 2),
+    ],
+)
+def test_equal_weights_give_the_losses_of_the_closed_form(chosen, rejected, label, expected, hybrid):
+    policy, reference = parallel.load_sharded(hybrid), parallel.load_sharded(hybrid, frozen=True)
+    pair = Pair(reply(chosen, length=30, seed=1), reply(rejected, seed=2), label)
+    assert dpo_loss(policy, reference, [pair], CONFIG) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("triton", [False, True])
+@pytest.mark.parametrize(("alpha", "beta", "budget"), [(1.3, 0.1, 100), (1.3, 0.1, 1), (0.0, 0.1, 30), (1.3, 0.4, 30)])
+def test_loss_and_gradients_are_the_papers_equation_in_transformers(
+    alpha, beta, budget, triton, hybrid, hybrid_folder, request
+):
+    if triton:
+        request.getfixturevalue("kernels")
+    moved = replace(hybrid, weights={name: weight * 0.9 for name, weight in hybrid.weights.items()})
+    theirs, their_reference = hf_model(hybrid_folder), hf_model(hybrid_folder).requires_grad_(False)
+    their_reference.load_state_dict(moved.weights)
+
+    def loss(winner, loser):
+        d = [
+            hf_reply_logprob(theirs, y.example) - hf_reply_logprob(their_reference, y.example) for y in (winner, loser)
+        ]
+        return -F.logsigmoid(
+            beta * (d[0] - d[1]) + alpha * ((winner.row["mode"] == "think") - (loser.row["mode"] == "think"))
+        )
+
+    a, tie, b = three_pairs()
+    both_orders = (loss(tie.chosen, tie.rejected) + loss(tie.rejected, tie.chosen)) / 2
+    expected = (loss(a.chosen, a.rejected) + both_orders + loss(b.chosen, b.rejected)) / 3
+    expected.backward()
+
+    policy, reference = parallel.load_sharded(hybrid, recompute=True), parallel.load_sharded(moved, frozen=True)
+    config = replace(CONFIG, alpha=alpha, beta=beta, micro_batch_tokens=budget)
+    assert dpo_loss(policy, reference, [a, tie, b], config) == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradients(policy), {name: p.grad for name, p in theirs.named_parameters()})
+
+
+def choices(group):
+    """How often each (chosen index, rejected index, label) comes up over 400 seeds."""
+    index = {id(member): position for position, member in enumerate(group)}
+    pairs = [choose_pair(group, random.Random(seed)) for seed in range(400)]
+    return Counter(pair and (index[id(pair.chosen)], index[id(pair.rejected)], pair.label) for pair in pairs)
+
+
+@pytest.mark.parametrize(
+    ("group", "expected"),
+    [
+        ([("think", 0.2), ("direct", 0.9), ("think", -1), ("direct", 0)], {(1, 2, 1.0)}),
+        ([("think", 1), ("direct", 1), ("think", 0), ("direct", 0)], {(w, r, 1.0) for w in (0, 1) for r in (2, 3)}),
+        ([("think", 9, "cut off"), ("direct", -5), ("direct", -7)], {(1, 0, 1.0)}),
+        ([("direct", 0, "stray tag"), ("think", 0)], {(1, 0, 1.0)}),
+        ([("think", 1), ("direct", 1)], {(0, 1, 0.5), (1, 0, 0.5)}),
+        ([("think", 1, "cut off"), ("direct", 0, "empty answer")], {None}),
+        ([("think", 1), ("think", 1)], {None}),
+    ],
+)
+def test_the_best_meets_the_worst_and_ties_fall_evenly(group, expected):
+    counts = choices([reply(*member) for member in group])
+    assert set(counts) == expected
+    assert min(counts.values()) > 0.7 * 400 / len(expected)
+
+
+def test_a_group_that_ties_gives_a_mixed_pair():
+    counts = choices([reply("think"), reply("think"), reply("direct"), reply("think")])
+    assert all(2 in (chosen, rejected) and label == 0.5 for chosen, rejected, label in counts)
+
+
+def test_round_metrics_match_a_count_by_hand():
+    think, direct, cut = (
+        reply("think", 1.0, length=10),
+        reply("direct", 0.5, length=2),
+        reply("think", 0, "cut off", 40),
+    )
+    pairs = [Pair(think, direct, 1.0)] * 3 + [Pair(direct, cut, 1.0), Pair(direct, think, 0.5), Pair(think, cut, 1.0)]
+    metrics = dpo_tr.round_metrics([think, think, cut, direct], pairs)
+    expected = {"think_rate": 0.75, "mixed_share": 5 / 6, "think_win_share": 0.7, "break_even_alpha": math.log(7 / 3)}
+    expected |= {"think_reward": 2 / 3, "think_tokens": 20, "think_cut_off_rate": 1 / 3}
+    expected |= {"direct_reward": 0.5, "direct_tokens": 2, "direct_cut_off_rate": 0}
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+
+
+def run(trained, out, **flags):
+    defaults = {"preset": "tiny", "model": trained / "sft", "data": trained / "data/prompts.jsonl", "out": out}
+    command(dpo_tr, **defaults | {"prompts_per_round": 30, "pairs_per_update": 10} | flags)
+    return read_rows(out / "metrics.jsonl")
+
+
+@pytest.mark.parametrize(("alpha", "low", "high"), [(3, 0, 0.15), (-3, 0.85, 1)])
+def test_when_all_rewards_tie_alpha_alone_sets_the_think_rate(alpha, low, high, trained, tmp_path):
+    (tmp_path / "flat.py").write_text("def reward(row, answer):\n    return 1\n")
+    metrics = run(trained, tmp_path / "run", reward=f"{tmp_path}/flat.py:reward", alpha=alpha, rounds=10, lr=1e-3)
+    assert 0.3 < metrics[0]["think_rate"] < 0.7
+    assert low <= metrics[-1]["think_rate"] <= high
+
+
+def test_rounds_walk_through_the_prompts_and_save_their_scored_samples(trained, tmp_path):
+    metrics = run(trained, tmp_path, rounds=3)
+    rounds = [read_rows(tmp_path / f"samples/round-{number}.jsonl") for number in (1, 2, 3)]
+    assert Counter(Counter(row["id"] for rows in rounds for row in rows).values()) == {4: 90}
+    for rows, logged in zip(rounds, metrics, strict=True):
+        assert all(row["reward"] == (row["response"] == row["answer"] and row["finish"] == "stop") for row in rows)
+        assert logged["think_rate"] == pytest.approx(sum(bool(row["thought"]) for row in rows) / 120)
+
+
+def test_a_round_of_nothing_but_cut_off_replies_changes_no_weight(trained, tmp_path):
+    [metrics] = run(trained, tmp_path, rounds=1, max_new_tokens=1)
+    assert (metrics["pairs"], metrics["updates"], metrics["loss"]) == (0, 0, None)
+    before, after = (checkpoint.read(str(folder)).weights for folder in (trained / "sft", tmp_path))
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
+
+
+def test_training_against_a_neural_reward_model_with_its_own_tokenizer_raises_its_score(trained, tmp_path):
+    judge = save_random(tmp_path / "judge", "llama", "SequenceClassification", num_labels=1)
+    tokenizer = hf_tokenizer(tmp_path / "judge")
+    assert tokenizer.get_vocab() != hf_tokenizer(trained / "sft/model").get_vocab()
+    metrics = run(trained, tmp_path / "run", reward=tmp_path / "judge", rounds=9, lr=1e-3, alpha=0)
+    for row in read_rows(tmp_path / "run/samples/round-1.jsonl")[:20]:
+        ids = tokenizer.apply_chat_template([user(row["prompt"]), assistant(row["response"])])["input_ids"]
+        assert row["reward"] == pytest.approx(judge(torch.tensor([ids])).logits.item(), abs=1e-4)
+    first_pass, last_pass = (sum(row["reward"] for row in rounds) for rounds in (metrics[:3], metrics[6:]))
+    assert last_pass > first_pass  # three rounds cover each prompt once

@@ -1,0 +1,128 @@
+"""What a CPU cannot check: flash attention, CUDA graphs, bf16 training and NCCL. Run with `pytest -m gpu`.
+
+The kernels' own bf16 checks are in test_kernels.py.
+"""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dpo_tr
+import parallel
+import sft
+from helpers import (
+    ROOT,
+    command,
+    example,
+    gradients,
+    hf_model,
+    hf_reply_logprob,
+    launch,
+    logits,
+    read_rows,
+    three_pairs,
+)
+from ops.attention import packed_attention, paged_attention
+from ops.logprobs import token_logprobs
+from rank_worker import work
+from sample import PagedCache, Sampling, encode_prompts, sample
+
+pytestmark = pytest.mark.gpu
+
+
+def cosine(ours, expected):
+    flat = (torch.cat([tensors[name].flatten().float() for name in ours]) for tensors in (ours, expected))
+    return F.cosine_similarity(*flat, dim=0).item()
+
+
+def test_flash_attention_matches_the_loop_with_grouped_heads_forward_and_backward():
+    torch.manual_seed(0)
+    q, k, v, grad = (torch.randn(500, heads, 128).bfloat16() for heads in (8, 2, 2, 8))
+    results = []
+    for device, dtype in [("cuda", torch.bfloat16), ("cpu", torch.float32)]:
+        inputs = [x.to(device, dtype).requires_grad_() for x in (q, k, v)]
+        output = packed_attention([1, 300, 199], torch.device(device))(0, *inputs)
+        results.append([x.float().cpu() for x in (output, *torch.autograd.grad(output, inputs, grad.to(output)))])
+    torch.testing.assert_close(*results, atol=5e-2, rtol=3e-2)
+
+
+def test_graph_replay_equals_the_eager_step_through_padding_and_preemption(hybrid, monkeypatch):
+    decode, sizes = PagedCache.decode, set()
+
+    def checked(cache, batch):
+        replayed, graphs = decode(cache, batch).clone(), cache.graphs
+        cache.graphs = None
+        torch.testing.assert_close(replayed, decode(cache, batch), atol=0.15, rtol=0)
+        cache.graphs = graphs
+        sizes.add(len(batch))
+        return replayed
+
+    monkeypatch.setattr(PagedCache, "decode", checked)
+    model = parallel.load_whole(hybrid)
+    prompts = encode_prompts([{"prompt": "a" * n} for n in range(1, 40, 3)], hybrid, "auto")
+    samples = sample(model, hybrid.chat, prompts, Sampling(temperature=0, max_new_tokens=80, cache_tokens=700))
+    assert sizes - {1, 2, 4, 8, 16}
+    for reply in samples:  # each greedy token is the best without a cache too, up to bf16 rounding
+        ids, cut = reply.example.ids.tolist(), reply.example.prompt_length
+        scores = logits(model, ids)[cut - 1 : -1, : hybrid.chat.vocab_size].float().cpu()
+        assert (scores.max(1).values - scores[range(len(scores)), ids[cut:]]).max() < 0.3
+
+
+def test_page_offsets_past_int32_are_right():
+    keys = torch.zeros(140_000, 16, 8, 128, device="cuda", dtype=torch.bfloat16)
+    keys[-1] = 1
+    table, lengths = torch.tensor([[139_999]], device="cuda"), torch.tensor([16], device="cuda")
+    assert (paged_attention(keys.new_ones(1, 32, 128), keys, keys, table, lengths) == 1).all()
+
+
+def test_logprobs_at_qwen3s_size_are_right_and_never_hold_the_logits():
+    torch.manual_seed(0)
+    options = {"device": "cuda", "dtype": torch.bfloat16}
+    hidden = torch.randn(16384, 2560, **options).requires_grad_()
+    weight = (0.02 * torch.randn(151936, 2560, **options)).requires_grad_()
+    targets = torch.randint(151936, (16384,), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ours = token_logprobs(hidden, weight, targets)
+    ours.sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 16384 * 151936  # half of the logits in bf16
+    expected = -F.cross_entropy(hidden[-64:].float() @ weight.float().T, targets[-64:], reduction="none")
+    torch.testing.assert_close(ours[-64:], expected, atol=1e-3, rtol=0)
+
+
+def test_bf16_compute_over_fp32_weights_follows_the_fp32_gradient(hybrid, hybrid_folder):
+    examples, theirs = [example(6, 30, seed=1), example(2, 90, seed=2)], hf_model(hybrid_folder)
+    expected = -sum(hf_reply_logprob(theirs, item) for item in examples) / 120
+    expected.backward()
+    model = parallel.load_sharded(hybrid, recompute=True)
+    assert sft.sft_loss(model, examples, 1000) == pytest.approx(expected.item(), rel=1e-2)
+    assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, torch.float32)}
+    assert cosine(gradients(model), {name: p.grad for name, p in theirs.named_parameters()}) > 0.99
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_policy_and_reference_agree_at_step_0_in_bf16(fused, hybrid):
+    policy, reference = parallel.load_sharded(hybrid, recompute=True), parallel.load_sharded(hybrid, frozen=True)
+    config = replace(dpo_tr.Config(model="", data=""), fused_loss=fused)
+    assert dpo_tr.dpo_loss(policy, reference, three_pairs()[:1], config) == pytest.approx(0.2410, abs=1e-4)
+
+
+def test_the_tiny_task_runs_end_to_end_and_a_high_alpha_ends_thinking(trained, tmp_path):
+    flags = {"model": trained / "sft", "data": trained / "data/prompts.jsonl", "out": tmp_path}
+    command(dpo_tr, preset="tiny", alpha=10, rounds=12, lr=1e-3, **flags)
+    metrics = read_rows(tmp_path / "metrics.jsonl")
+    assert metrics[0]["think_rate"] > 0.3 and metrics[-1]["think_rate"] < 0.1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_one_gpus_gradients(hybrid_folder, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = launch("tests/rank_worker.py", hybrid_folder, tmp_path / "two", ranks=2, env=env)
+    assert result.returncode == 0, result.stderr
+    one, two = work(hybrid_folder, tmp_path / "one"), torch.load(tmp_path / "two/results.pt")
+    for case in ("sft", "dpo", "uneven", "idle"):
+        assert cosine(two[case][1], one[case][1]) > 0.99
+    assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=0.05)

@@ -1,0 +1,117 @@
+"""Each Triton kernel against plain torch: in the interpreter in fp32, and on a GPU in bf16."""
+
+import json
+import os
+
+import pytest
+import torch
+
+import dpo_tr
+from helpers import ROOT, launch
+from ops import logprobs
+from ops.attention import paged_attention
+
+
+@pytest.fixture(params=["torch", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def randn(request):
+    """Random tensors for one back end. The interpreter is silently wrong in bf16."""
+    torch.manual_seed(0)
+    if request.param == "interpreter":
+        request.getfixturevalue("kernels")
+    options = {"device": "cuda", "dtype": torch.bfloat16} if request.param == "gpu" else {}
+    return lambda *shape: torch.randn(shape, **options)
+
+
+def assert_near(ours, expected):
+    tolerance = 2e-2 if ours.dtype == torch.bfloat16 else 1e-4 if ours.is_cuda else 1e-5
+    torch.testing.assert_close(ours.float(), expected.float(), rtol=0, atol=tolerance * expected.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "vocabulary", "slice_size"),
+    [(1, 16, 8, 4096), (130, 80, 300, 128), (130, 80, 300, 77), (5, 64, 4300, 4096)],
+)
+def test_logprobs_and_their_gradients_match_the_plain_formula(
+    tokens, width, vocabulary, slice_size, randn, monkeypatch
+):
+    monkeypatch.setattr(logprobs, "SLICE", slice_size)
+    inputs = randn(tokens, width).requires_grad_(), (randn(vocabulary, width) / 2).requires_grad_()
+    targets = torch.linspace(vocabulary - 1, 0, tokens).long().to(inputs[0].device)
+    grad = randn(tokens).float()
+    expected = (inputs[0].float() @ inputs[1].float().T).log_softmax(1).gather(1, targets[:, None])[:, 0]
+    ours = logprobs.token_logprobs(*inputs, targets)
+    assert_near(ours, expected)
+    for pair in zip(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(expected, inputs, grad), strict=True):
+        assert_near(*pair)
+
+
+def test_five_uniform_tokens_sum_to_five_times_log_one_eighth(randn):
+    hidden = randn(5, 16)
+    total = logprobs.token_logprobs(hidden, 0 * randn(8, 16), torch.arange(5, device=hidden.device)).sum()
+    assert total.item() == pytest.approx(-10.397, abs=1e-3)
+
+
+def test_no_tensor_comes_near_the_size_of_the_logits():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.randn(256, 8, requires_grad=True), torch.randn(151936, 8, requires_grad=True)
+    with Watch():
+        logprobs.token_logprobs(hidden, weight, torch.arange(256)).sum().backward()
+    assert 256 * 4096 <= max(sizes) < 256 * 151936 / 20
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(8, 2, 128), (9, 3, 64), (2, 2, 24)])
+@pytest.mark.parametrize("programs", [1, 20])  # one part a sequence, then several
+def test_paged_attention_matches_softmax_over_each_sequences_own_tokens(
+    heads, kv_heads, head_dim, programs, randn, monkeypatch
+):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("ops.triton_attention.PROGRAMS", programs)
+    lengths = [1, 16, 201]
+    q, keys, values = randn(3, heads, head_dim), randn(45, 16, kv_heads, head_dim), randn(45, 16, kv_heads, head_dim)
+    table = (
+        torch.randperm(45).view(3, 15).to(q.device)[:, 2:]
+    )  # scattered pages, in a strided table as the sampler's is
+    ours = paged_attention(q, keys, values, table, torch.tensor(lengths, device=q.device))
+    for row, length in enumerate(lengths):
+        k, v = (
+            x[table[row]].flatten(0, 1)[:length].float().repeat_interleave(heads // kv_heads, 1) for x in (keys, values)
+        )
+        weights = (torch.einsum("hd,thd->ht", q[row].float(), k) / head_dim**0.5).softmax(1)
+        assert_near(ours[row], torch.einsum("ht,thd->hd", weights, v))
+
+
+@pytest.mark.parametrize("randn", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("alpha", "beta"), [(1.3, 0.1), (0, 0.1), (10, 0.5), (1.3, 50)])
+def test_the_loss_kernel_matches_the_equation_in_torch(alpha, beta, randn):
+    from ops import triton_dpo
+
+    log_ratios = randn(3600).float().requires_grad_()
+    lengths = torch.tensor([[1, 2500], [1024, 5], [30, 20], [10, 10]], device=log_ratios.device)
+    think, label = log_ratios.new_tensor([[0, 1], [1, 0], [1, 1], [1, 0]]), log_ratios.new_tensor([1, 1, 1, 0.5])
+    grad = randn(4).float()
+    ours, expected = (
+        f(log_ratios, lengths, think, label, alpha, beta) for f in (triton_dpo.dpo_tr_loss, dpo_tr.dpo_tr_loss)
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(loss, log_ratios, grad) for loss in (ours, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+def test_every_kernel_builds_for_an_h100_within_its_limits():
+    pytest.importorskip("triton")
+    result = launch("tests/build_sm90.py", env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)})
+    assert result.returncode == 0, result.stderr
+    builds = [json.loads(line) for line in result.stdout.splitlines()]
+    sources = [path.read_text() for path in ROOT.glob("ops/triton_*.py")]
+    assert len({build["kernel"] for build in builds}) == sum(text.count("_kernel(") for text in sources)
+    for build in builds:
+        assert build["shared"] <= 232_448 and build["stack"] == 0, build

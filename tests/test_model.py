@@ -1,0 +1,136 @@
+"""model.py and checkpoint.py against transformers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import checkpoint
+import parallel
+from helpers import edit_json, hf_model, logits, save_random, user
+from model import LanguageModel
+from runlog import UserError
+from sample import Sampling, encode_prompts, sample
+
+IDS = [7 * i % 250 + 4 for i in range(90)]
+LONG = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = LONG | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MODELS = {
+    "qwen3 tied": {"tie_word_embeddings": True},
+    "qwen3 sharded": {"shard": "20KB", "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    "qwen3 yarn": {"rope_parameters": LONG | {"rope_type": "yarn"}},
+    "qwen3 yarn tuned": {"rope_parameters": LONG | {"rope_type": "yarn", "beta_fast": 4.0, "attention_factor": 1.5}},
+    "llama": {"family": "llama", "num_key_value_heads": 4},
+    "llama3 tied": {"family": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3},
+}
+
+
+def greedy_replies_match(source, theirs, text):
+    [prompt] = encode_prompts([{"prompt": text}], source, "auto")
+    settings = Sampling(temperature=0, max_new_tokens=24)
+    [ours] = sample(parallel.load_whole(source), source.chat, [prompt], settings)
+    spare = list(range(source.chat.vocab_size, source.config.vocab_size)) or None
+    expected = theirs.generate(torch.tensor([prompt.ids]), do_sample=False, max_new_tokens=24, suppress_tokens=spare)
+    assert ours.example.ids.tolist() == expected[0].tolist()
+    return ours.row
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_greedy_text_match_transformers_and_survive_a_save(name, tmp_path):
+    theirs = save_random(tmp_path / "base", **MODELS[name])
+    expected = theirs(torch.tensor([IDS])).logits[0]
+    source = checkpoint.read(str(tmp_path / "base"))
+    torch.testing.assert_close(logits(parallel.load_whole(source), IDS), expected, atol=2e-4, rtol=0)
+    greedy_replies_match(source, theirs, "Hello there")
+
+    checkpoint.save(parallel.load_sharded(source), source, tmp_path / "saved")
+    assert "rope_parameters" not in json.loads((tmp_path / "saved/config.json").read_text())
+    torch.testing.assert_close(hf_model(tmp_path / "saved")(torch.tensor([IDS])).logits[0], expected)
+    assert checkpoint.read(str(tmp_path / "saved")).config == source.config
+
+
+def test_real_smollm2_matches_transformers_before_and_after_it_gains_a_switch(smollm, tmp_path):
+    from transformers import AutoTokenizer
+
+    source, theirs = checkpoint.read("HuggingFaceTB/SmolLM2-135M-Instruct"), hf_model(smollm)
+    question = "What is the capital of France?"
+    ids, _ = source.chat.prompt([user(question)])
+    template = AutoTokenizer.from_pretrained(smollm).apply_chat_template
+    assert ids == template([user(question)], add_generation_prompt=True)["input_ids"]
+    expected = theirs(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(logits(parallel.load_whole(source), ids), expected, atol=1e-3, rtol=0)
+    row = greedy_replies_match(source, theirs, question)
+    assert "Paris" in row["response"]
+    assert (row["mode"], row["p_think"]) == ("direct", None)
+
+    hybrid = checkpoint.with_switch(source)
+    checkpoint.save(parallel.load_sharded(hybrid), hybrid, tmp_path / "saved")
+    torch.testing.assert_close(hf_model(tmp_path / "saved")(torch.tensor([ids])).logits[0, :, :49152], expected)
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode("<think></think>") == [49152, 49153]
+
+
+def test_packed_sequences_do_not_see_each_other(hybrid):
+    model = parallel.load_whole(hybrid)
+    a, other_a, b = IDS[:10], IDS[10:20], IDS[20:27]
+    assert torch.equal(logits(model, a, b)[10:], logits(model, other_a, b)[10:])
+    torch.testing.assert_close(logits(model, a, b)[10:], logits(model, b))
+
+
+@pytest.mark.parametrize(("name", "count"), [("0.6B", 596_049_920), ("4B", 4_022_468_096), ("8B", 8_190_735_360)])
+def test_published_qwen3_configs_give_the_published_sizes(name, count, public_data):
+    settings = checkpoint.read_json(public_data / f"qwen3/Qwen3-{name}/config.json")
+    with torch.device("meta"):
+        model = LanguageModel(checkpoint.model_config(checkpoint.version_4(settings)))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+
+
+def test_both_config_styles_give_the_same_rope():
+    old = {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}}
+    new = {"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn", "factor": 4.0}}
+    expected = {"rope_theta": 1e6, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    assert checkpoint.version_4(old) == checkpoint.version_4(new) == expected
+
+
+@pytest.fixture
+def folder(hybrid_folder, tmp_path):
+    return shutil.copytree(hybrid_folder, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gemma"}, "gemma"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not use: model.layers.1"),
+        ({"intermediate_size": 64}, "has shape"),
+        ({"tie_word_embeddings": True}, "head is not its embedding"),
+    ],
+)
+def test_what_we_cannot_run_is_refused_by_name(change, cause, folder):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(UserError, match=cause):
+        parallel.load_whole(checkpoint.read(str(folder)))
+
+
+def test_a_tied_model_may_store_its_head_too(folder):
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    ours = logits(parallel.load_whole(checkpoint.read(str(folder))), IDS)
+    torch.testing.assert_close(ours, hf_model(folder)(torch.tensor([IDS])).logits[0], atol=2e-4, rtol=0)
+
+
+def test_pickled_weights_are_not_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"no model\.safetensors"):
+        checkpoint.read(str(folder))

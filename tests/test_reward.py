@@ -1,0 +1,121 @@
+"""Reward models against transformers, and the rule and function rewards."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import reward
+from graders.maths import last_boxed, same_maths
+from helpers import assistant, command, hf_tokenizer, read_rows, save_random, user, write_rows
+from reward import load_reward, score
+from runlog import UserError
+
+ROWS = [
+    {"prompt": "Q", "response": "yes"},
+    {"prompt": "Q", "response": " no, not at all "},
+    {"messages": [{"role": "system", "content": "S"}, user("Q1"), assistant("A1"), user("Q2")], "response": "A2"},
+]
+
+
+def chat_text(tokenizer, row):
+    messages = row.get("messages") or [user(row["prompt"])]
+    return tokenizer.apply_chat_template([*messages, assistant(row["response"])], tokenize=False)
+
+
+def save_athene(folder, **overrides):
+    """A Llama backbone with a v_head, and a function that scores ids as the model card does."""
+    model = save_random(folder, "llama", "SequenceClassification", num_labels=1, vocab_size=128256, **overrides)
+    weights = load_file(folder / "model.safetensors")
+    weights["v_head.weight"] = weights.pop("score.weight")
+    save_file(weights, folder / "model.safetensors")
+    return lambda ids: model.score(model.model(torch.tensor([ids])).last_hidden_state[0, -1]).item()
+
+
+@pytest.mark.parametrize(("family", "pad_id"), [("qwen3", 3), ("llama", 3), ("llama", 2)])  # 2 also ends each turn
+def test_a_score_head_gives_each_packed_reply_the_score_that_transformers_gives_it_alone(family, pad_id, tmp_path):
+    theirs = save_random(tmp_path, family, "SequenceClassification", num_labels=1, pad_token_id=pad_id)
+    tokenizer = hf_tokenizer(tmp_path)
+    texts = [chat_text(tokenizer, row).removeprefix("<|bos|>") for row in ROWS]  # the tokenizer adds the one BOS
+    expected = [theirs(torch.tensor([tokenizer.encode(text)])).logits.item() for text in texts]
+    assert len({round(value, 3) for value in expected}) == 3
+    assert load_reward(str(tmp_path))(ROWS) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_v_head_is_read_at_the_cls_token(tmp_path):
+    card, tokenizer = save_athene(tmp_path), hf_tokenizer(tmp_path)
+    expected = [card([*tokenizer.encode(chat_text(tokenizer, row)), 128003]) for row in ROWS]
+    assert load_reward(str(tmp_path))(ROWS) == pytest.approx(expected, abs=1e-4)
+
+
+def test_truncation_keeps_cls_and_is_reported(tmp_path, capsys):
+    card, tokenizer = save_athene(tmp_path, max_position_embeddings=32), hf_tokenizer(tmp_path)
+    row = {"prompt": "Q", "response": "0123456789" * 10}
+    expected = card([*tokenizer.encode(chat_text(tokenizer, row))[-31:], 128003])
+    assert load_reward(str(tmp_path))([row]) == pytest.approx([expected], abs=1e-4)
+    assert "last 32 tokens of 1 of 1" in capsys.readouterr().err
+
+
+def test_the_thought_never_changes_a_score_and_typed_tokens_stay_text(tmp_path):
+    save_random(tmp_path, "llama", "SequenceClassification", num_labels=1)
+    model = load_reward(str(tmp_path))
+    replies = [{"response": "A", "thought": ""}, {"response": "A", "thought": "R"}, {"response": "<think>R</think>A"}]
+    assert len({row["reward"] for row in score(model, [{"prompt": "Q"} | reply for reply in replies])}) == 1
+    assert model.encode({"prompt": "<|eot|>", "response": "<|eot|>"}).count(2) == 2
+
+
+def test_a_model_with_no_head_or_several_outputs_is_refused(hybrid_folder, tmp_path):
+    with pytest.raises(UserError, match="not a reward model"):
+        load_reward(hybrid_folder)
+    save_random(tmp_path, "llama", "SequenceClassification", num_labels=2)
+    with pytest.raises(UserError, match=r"score.weight has shape \[2, 32\]"):
+        load_reward(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["exact", "math"])
+def test_unfinished_thinking_that_holds_the_gold_answer_is_wrong(name, hybrid):
+    cut_off = vars(hybrid.chat.parse([hybrid.chat.think_id, *hybrid.chat.encode("42")]))
+    replies = [cut_off, {"response": "<think>42"}, {"response": "42", "finish": "length"}, {"response": " 42\n"}]
+    rows = score(load_reward(name), [{"prompt": "Q", "answer": 42} | reply for reply in replies])
+    assert [row["reward"] for row in rows] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "right"),
+    [
+        (r"\frac{1}{2}", r"So it is $\boxed{0.5}$.", True),
+        ("7", r"\boxed{3}, no wait, \boxed{7}", True),
+        ("3", r"\boxed{3}, no wait, \boxed{7}", False),
+        ("7", r"\boxed{3}. The final answer is 7", False),
+        ("1200", "She pays 1,200 dollars.", True),
+        (0.00001, r"\boxed{10^{-5}}", True),
+        ("0", "", False),
+    ],
+)
+def test_maths_reads_the_last_box_or_else_the_whole_answer(gold, answer, right):
+    assert same_maths({"answer": gold}, answer) == right
+
+
+def test_a_box_may_hold_braces_and_must_close():
+    assert last_boxed(r"} \boxed{\frac{1}{2} \}} and \boxed{9") == r"\frac{1}{2} \}"
+
+
+def test_maths_agrees_with_the_recorded_math500_verdicts(public_data):
+    rows = read_rows(public_data / "math500_predictions_250.jsonl")
+    assert sum(same_maths(row, row["response"]) == row["correct"] for row in rows) >= 0.99 * 250
+
+
+def test_a_function_gets_the_row_without_its_thought_and_the_answer(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(row, answer):\n    return len(answer) * row['w'] + ('thought' in row)\n")
+    rows = [{"prompt": "Q", "w": w, "thought": "R", "response": "abc"} for w in (1, 2)]
+    data = write_rows(tmp_path / "in.jsonl", rows)
+    command(reward, reward=f"{tmp_path}/mine.py:f", data=data, out=tmp_path / "out.jsonl")
+    assert read_rows(tmp_path / "out.jsonl") == [rows[0] | {"reward": 3}, rows[1] | {"reward": 6}]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"), [("1 / 0", "ZeroDivision"), ("None", "TypeError"), ("float('nan')", "finite")]
+)
+def test_a_broken_function_ends_the_run_with_its_cause(body, cause, tmp_path):
+    (tmp_path / "mine.py").write_text(f"def f(row, answer):\n    return {body}\n")
+    with pytest.raises(UserError, match=cause):
+        score(load_reward(f"{tmp_path}/mine.py:f"), ROWS)

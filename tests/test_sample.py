@@ -1,0 +1,194 @@
+"""The sampler: its cache, its scheduler and its randomness."""
+
+import io
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import parallel
+import sample
+import sft
+from helpers import command, example, hf_model, logits, read_rows, user, write_rows
+from runlog import UserError
+from sample import PagedCache, Sampling, draw, encode_prompts
+
+
+@pytest.fixture(scope="module")
+def model(hybrid):
+    return parallel.load_whole(hybrid)
+
+
+def replies(model, source, texts, mode="auto", round=0, **options):
+    prompts = encode_prompts([{"prompt": text} for text in texts], source, mode)
+    return sample.sample(model, source.chat, prompts, Sampling(**{"max_new_tokens": 20} | options), round)
+
+
+def ids(samples):
+    return [reply.example.ids.tolist() for reply in samples]
+
+
+@settings(max_examples=15)
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    k=st.integers(1, 3),
+    max_batch=st.integers(1, 9),
+    cache_tokens=st.integers(1, 300),
+)
+def test_any_batch_and_pool_gives_the_replies_of_a_model_with_no_cache(
+    hybrid, model, lengths, k, max_batch, cache_tokens
+):
+    texts = [chr(97 + index) * length for index, length in enumerate(lengths)]
+    samples = replies(model, hybrid, texts, k=k, temperature=0, max_batch=max_batch, cache_tokens=cache_tokens)
+    assert [(s.row["prompt"], s.row["sample"]) for s in samples] == [(text, n) for text in texts for n in range(k)]
+    for reply, tokens in zip(samples, ids(samples), strict=True):
+        cut = reply.example.prompt_length
+        assert f"user\n{reply.row['prompt']}<|im_end|>" in hybrid.chat.decode(tokens[:cut])
+        assert tokens[cut:] == logits(model, tokens)[cut - 1 : -1, : hybrid.chat.vocab_size].argmax(1).tolist()
+
+
+def test_preemption_changes_no_reply_and_loses_no_page(hybrid, model, monkeypatch):
+    texts = ["a", "bb" * 9, "ccc"]
+    roomy = replies(model, hybrid, texts, k=4, max_new_tokens=60)
+    resumed, caches, prefill = [], set(), PagedCache.prefill
+
+    def watched(cache, batch):
+        caches.add(cache)
+        resumed.extend(sequence for sequence in batch if sequence.reply)
+        return prefill(cache, batch)
+
+    monkeypatch.setattr(PagedCache, "prefill", watched)
+    tight = replies(model, hybrid, texts, k=4, max_new_tokens=60, cache_tokens=192)
+    assert resumed
+    assert ids(tight) == ids(roomy)
+    assert [s.row["think_logit"] for s in tight] == pytest.approx([s.row["think_logit"] for s in roomy], abs=1e-4)
+    assert sorted(caches.pop().free) == list(range(1, 13))
+
+
+def test_samples_differ_a_rerun_repeats_and_a_new_round_or_seed_differs(hybrid, model):
+    first = ids(replies(model, hybrid, ["a", "a"], k=4))
+    assert len(set(map(tuple, first))) == 8
+    assert ids(replies(model, hybrid, ["a", "a"], k=4, max_batch=3)) == first
+    for other in ({"round": 1}, {"seed": 1}):
+        assert not any(reply in first for reply in ids(replies(model, hybrid, ["a", "a"], k=4, **other)))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 1}, [0.1, 0.4, 0, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 4 / 30, 9 / 30]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 0.75}, [0, 4 / 9, 0, 2 / 9, 3 / 9]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 0, 3 / 7]),
+    ],
+)
+def test_evenly_spread_numbers_draw_each_token_at_its_probability(options, expected):
+    rows = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log().expand(1000, 5)
+    counts = Counter(draw(rows, [(i + 1) / 1000 for i in range(1000)], Sampling(**options)))
+    assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.0011)
+    assert set(counts) == {token for token, share in enumerate(expected) if share}
+
+
+def favouring(source, token):
+    model = parallel.load_whole(source)
+    model.register_forward_hook(lambda _, __, output: output.index_fill(1, torch.tensor([token]), 100.0))
+    return model
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_rows_past_the_end_of_the_tokenizer_are_never_sampled(temperature, hybrid):
+    spare = hybrid.config.vocab_size - 2
+    assert spare > hybrid.chat.vocab_size
+    [tokens] = ids(replies(favouring(hybrid, spare), hybrid, ["a"], temperature=temperature))
+    assert max(tokens) < hybrid.chat.vocab_size
+
+
+def test_a_finished_reply_has_one_stop_token_and_a_cut_off_reply_has_none(hybrid):
+    chat = hybrid.chat
+    for token, finish, text in [(chat.stop_ids[0], "stop", "<|im_end|>"), (chat.encode("z")[0], "length", "zzz")]:
+        [reply] = replies(favouring(hybrid, token), hybrid, ["a"], "think", max_new_tokens=3)
+        assert chat.decode(ids([reply])[0][reply.example.prompt_length :]) == "<think>" + text
+        assert (reply.row["finish"], reply.row["tokens"]) == (finish, 1 if finish == "stop" else 3)
+
+
+def test_a_reply_ends_at_the_context_limit_and_a_prompt_past_it_is_refused(hybrid):
+    model = favouring(hybrid, hybrid.chat.encode("z")[0])
+    [reply] = replies(model, hybrid, ["a" * 225], max_new_tokens=1000)
+    assert (len(reply.example), reply.row["finish"]) == (256, "length")
+    with pytest.raises(UserError, match=r"prompt 2 has \d+ tokens"):
+        replies(model, hybrid, ["a", "a" * 256])
+
+
+@pytest.mark.parametrize("mode", ["auto", "think", "direct"])
+def test_p_think_comes_from_the_two_switch_logits_in_every_mode(mode, hybrid, hybrid_folder, model):
+    chat = hybrid.chat
+    last = hf_model(hybrid_folder)(torch.tensor([chat.prompt([user("a")])[0]])).logits[0, -1]
+    logit = (last[chat.think_id] - last[chat.end_think_id]).item()
+    [reply] = replies(model, hybrid, ["a"], mode)
+    assert reply.row["think_logit"] == pytest.approx(logit, abs=1e-4)
+    assert reply.row["p_think"] == pytest.approx(1 / (1 + math.exp(-logit)), abs=1e-4)
+
+
+def test_after_a_large_update_the_sampler_has_the_trainers_weights(hybrid):
+    policy, sampler, item = parallel.load_sharded(hybrid), parallel.load_whole(hybrid), example(3, 9)
+    sft.sft_loss(policy, [item], 100)
+    parallel.step(policy, parallel.adamw(policy, 0.1), 1.0)
+    with torch.no_grad():
+        expected = parallel.reply_logprobs(policy, [item])
+    assert not torch.allclose(parallel.reply_logprobs(sampler, [item]), expected, atol=0.1)
+    parallel.copy_weights(policy, sampler)
+    torch.testing.assert_close(parallel.reply_logprobs(sampler, [item]), expected)
+
+
+def test_the_decode_kernel_gives_the_same_replies(hybrid, model, request):
+    expected = ids(replies(model, hybrid, ["a", "b" * 20], max_new_tokens=4))
+    request.getfixturevalue("kernels")
+    assert ids(replies(model, hybrid, ["a", "b" * 20], max_new_tokens=4)) == expected
+
+
+def test_padding_rows_touch_only_the_spare_page(hybrid, model):
+    [prompt] = encode_prompts([{"prompt": "a"}], hybrid, "auto")
+    sequence = sample.start(prompt, "", model, Sampling())
+    cache = PagedCache(model, [sequence.limit], Sampling())
+    cache.grow(sequence)
+    expected = cache.prefill([sequence])
+    inputs = torch.zeros(4, 2 + len(sequence.pages) + 3, dtype=torch.long)  # as Graphs pads them
+    inputs[0, : 2 + len(sequence.pages)] = torch.tensor([sequence.ids[-1], len(sequence.ids) - 1, *sequence.pages])
+    torch.testing.assert_close(cache.step(inputs)[:1], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["think", "direct"])
+def test_a_file_keeps_its_order_and_fields_and_gets_the_mode_asked_for(mode, trained, tmp_path):
+    rows = [{"id": 7, "prompt": "12%7", "note": [1]}, {"messages": [user("3210%7")]}]
+    data = write_rows(tmp_path / "in.jsonl", rows)
+    command(sample, model=trained / "sft", data=data, out=tmp_path / "out.jsonl", k=2, mode=mode, temperature=0)
+    out = read_rows(tmp_path / "out.jsonl")
+    added = {"sample", "mode", "think_logit", "p_think", "thought", "response", "tokens", "finish", "format_error"}
+    assert [{key: row[key] for key in row.keys() - added} for row in out] == [rows[0], rows[0], rows[1], rows[1]]
+    assert all(added < row.keys() and row["mode"] == mode and row["response"].isdigit() for row in out)
+
+
+def test_chat_streams_the_reply_and_remembers_the_answers_alone(trained, monkeypatch, capsys):
+    config = sample.Config(model=str(trained / "sft"), mode="think", temperature=0, max_new_tokens=12)
+    sample.main(replace(config, prompt="12%7"))
+    first = capsys.readouterr().out.splitlines()[0]
+    assert first.startswith("<think>")
+
+    prompts, generate = [], sample.generate
+
+    def watched(model, chat, sequences, settings):
+        prompts.append(chat.decode(sequences[0].ids))
+        return generate(model, chat, sequences, settings)
+
+    monkeypatch.setattr(sample, "generate", watched)
+    monkeypatch.setattr("sys.stdin", io.StringIO("12%7\n\n33%7\n"))
+    sample.main(config)
+    assert f"> {first}\n[mode think" in capsys.readouterr().out
+    assert len(prompts) == 2
+    assert f"assistant\n{first.partition('</think>')[2]}<|im_end|>\n<|im_start|>user\n33%7" in prompts[1]

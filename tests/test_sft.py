@@ -1,0 +1,106 @@
+"""The SFT loss, its batches and its schedule."""
+
+import json
+import math
+
+import pytest
+import torch
+
+import checkpoint
+import parallel
+import sft
+from data import records
+from helpers import assistant, command, example, gradients, hf_model, hf_reply_logprob, read_rows, user, write_rows
+from runlog import UserError
+
+
+@pytest.mark.parametrize(("budget", "recompute"), [(100, False), (1, False), (100, True)])
+def test_the_loss_is_one_mean_over_reply_tokens_however_it_is_split(budget, recompute, hybrid, hybrid_folder):
+    examples = [example(6, 1, seed=1), example(2, 9, seed=2)]
+    theirs = hf_model(hybrid_folder)
+    expected = -sum(hf_reply_logprob(theirs, item) for item in examples) / 10
+    expected.backward()
+    model = parallel.load_sharded(hybrid, recompute=recompute)
+    assert sft.sft_loss(model, examples, budget) == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradients(model), {name: p.grad for name, p in theirs.named_parameters()})
+
+
+def test_tiny_updates_to_a_bf16_checkpoint_add_up(hybrid):
+    weights = {name: torch.ones_like(weight, dtype=torch.bfloat16) for name, weight in hybrid.weights.items()}
+    model = parallel.load_sharded(checkpoint.Checkpoint("ones", hybrid.settings, hybrid.chat, weights))
+    optimizer, weight = parallel.adamw(model, 1e-6), model.model.norm.weight
+    for _ in range(100):
+        weight.grad = torch.ones_like(weight)
+        parallel.step(model, optimizer, 100.0)
+    assert weight.full_tensor()[0].item() == pytest.approx(0.9999, abs=3e-6)
+
+
+def test_validation_between_updates_changes_nothing(hybrid):
+    def train(validate):
+        model = parallel.load_sharded(hybrid)
+        optimizer, results = parallel.adamw(model, 0.01), []
+        for seed in range(3):
+            results += [sft.sft_loss(model, [example(3, 5, seed)], 100), parallel.step(model, optimizer, 0.1)]
+            if validate:
+                with torch.no_grad():
+                    sft.sft_loss(model, [example(3, 5, 9)], 100)
+        return results
+
+    assert train(validate=True) == train(validate=False)
+
+
+def test_an_over_long_example_takes_one_partner_with_it(hybrid):
+    long = "x" * 100
+    replies = {"a": [("1", long), ("2", None), ("3", "r"), ("4", None)], "b": [("5", "r"), (long, None)]}
+    replies |= {"c": [(long, "r"), (long, None), ("6", "r"), ("7", None)]}
+    rows = [{"messages": [user(prompt), assistant(*reply)]} for prompt in replies for reply in replies[prompt]]
+    groups = sft.tokenize(map(records.demonstration, rows), hybrid.chat)
+    train, _ = sft.split(groups, hybrid, sft.Config(model="", data="", max_length=60))
+    assert sorted(hybrid.chat.decode([item.ids[-2]]) for item in train) == ["3", "4", "6", "7"]
+
+
+def test_validation_shares_no_prompt_with_training(hybrid):
+    rows = [{"messages": [user(str(n)), assistant("a", thought)]} for thought in ("r", None) for n in range(20)]
+    groups = sft.tokenize(map(records.demonstration, rows), hybrid.chat)
+    train, val = sft.split(groups, hybrid, sft.Config(model="", data="", val_share=0.25))
+    assert (len(train), len(val)) == (30, 10)
+    assert {tuple(e.ids[: e.prompt_length]) for e in train}.isdisjoint(tuple(e.ids[: e.prompt_length]) for e in val)
+
+
+def test_each_epoch_uses_every_example_once_within_the_token_budget():
+    examples = [example(4, 6, seed) for seed in range(7)]
+    batches = sft.plan(examples, sft.Config(model="", data="", batch_tokens=35))
+    assert [len(batch) for batch in batches] == [3, 3, 1, 3, 3, 1]
+    first, second = ([item for batch in epoch for item in batch] for epoch in (batches[:3], batches[3:]))
+    assert set(first) == set(second) == set(examples) and first != second
+    assert sft.plan(examples, sft.Config(model="", data="", batch_tokens=35, max_steps=4)) == batches[:4]
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    config = sft.Config(model="", data="", lr=2.0, warmup=0.1)
+    rates = [sft.learning_rate(step, 99, config) for step in (1, 10, 40, 55)]
+    assert rates == pytest.approx([0.2, 2.0, 1.5, 1.0])
+
+
+def test_a_run_learns_and_leaves_a_model_that_transformers_loads(trained):
+    metrics = read_rows(trained / "sft/metrics.jsonl")
+    assert metrics[0]["loss"] == pytest.approx(math.log(275), abs=0.6)  # near uniform over the toy vocabulary
+    assert metrics[-1]["val_loss"] < 1.5
+    assert json.loads((trained / "sft/config.json").read_text())["lr"] == 2e-3
+    assert hf_model(trained / "sft/model").config.tie_word_embeddings
+
+
+def test_a_folder_is_never_trained_over(hybrid_folder, tmp_path):
+    data = write_rows(tmp_path / "sft.jsonl", [{"messages": [user("q"), assistant("a")]}])
+    flags = {"model": hybrid_folder, "data": data, "out": tmp_path / "run"}
+    command(sft, **flags)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/**/*")}
+    command(sft, **flags)
+    with pytest.raises(UserError, match=r"lr 8e-05, not 0\.1"):
+        command(sft, **flags, lr=0.1)
+    with pytest.raises(UserError, match="other work"):
+        command(sft, **flags | {"out": hybrid_folder})
+    write_rows(data, [{"messages": [user("q"), assistant("b")]}])
+    with pytest.raises(UserError, match="data_sha256"):
+        command(sft, **flags)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/**/*")} == before
