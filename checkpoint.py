@@ -230,7 +230,7 @@ def save(model: nn.Module, source: Checkpoint, folder: Path, temperature: float 
     for name, shard in model.state_dict().items():
         tensor = shard.to(dtype).full_tensor()
         if is_main():
-            weights[name] = tensor.cpu()
+            weights[name] = tensor.to("cpu", copy=True)  # uneven shards leave padding behind a view
     if not is_main():
         return
 
