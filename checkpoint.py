@@ -6,7 +6,7 @@ at a time into a model that may already be sharded.
 
 import json
 import shutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -117,8 +117,8 @@ def model_config(settings: Json) -> ModelConfig:
     )
 
     scaling = {key: value for key, value in (settings["rope_scaling"] or {}).items() if value is not None}
-    for key in scaling.keys() - {field.name for field in fields(Rope)}:
-        raise UserError(f"the rope setting {key} is not supported")
+    for key in scaling:
+        require(key in {field.name for field in fields(Rope)}, f"the rope setting {key} is not supported")
     context = settings["max_position_embeddings"]
     rope = Rope(settings["rope_theta"], **{"original_max_position_embeddings": context} | scaling)
     require(rope.rope_type in ("default", "llama3", "yarn"), f"the rope type {rope.rope_type} is not supported")
@@ -182,26 +182,28 @@ def with_switch(base: Checkpoint) -> Checkpoint:
     """
     chat = base.chat.with_switch()
     is_base = chat.tokenizer.token_to_id(END) not in base.chat.stop_ids
-    words = {START: "\n", END: "\n", THINK: "think", END_THINK: "answer"}
-    sources = {token: chat.encode(word)[:1] for token, word in words.items()} | {
-        END: base.chat.stop_ids[:1] or chat.encode(".")
+    sources = {
+        START: chat.encode("\n"),
+        END: base.chat.stop_ids or chat.encode("."),
+        THINK: chat.encode("think"),
+        END_THINK: chat.encode("answer"),
     }
-    fresh = [token for token in words if is_base or base.chat.tokenizer.token_to_id(token) is None]
-    ids = [chat.tokenizer.token_to_id(token) for token in fresh]
+    fresh = [token for token in sources if is_base or base.chat.tokenizer.token_to_id(token) is None]
+    if not fresh:
+        return replace(base, chat=chat)
 
-    weights = dict(base.weights)
+    say(f"Starting {' '.join(fresh)} from the rows of trained tokens.")
+    ids = [chat.tokenizer.token_to_id(token) for token in fresh]
     vocab_size = max(base.config.vocab_size, chat.vocab_size)
-    for name in sorted(weights.keys() & {EMBEDDING, HEAD}) if fresh else []:
-        matrix = F.pad(weights[name], (0, 0, 0, vocab_size - base.config.vocab_size))
-        if matrix[ids].any() and len(ids) > 1:
-            rows = matrix[ids].float()
-            norms = ", ".join(f"{norm:.3g}" for norm in rows.norm(dim=1))
-            cosine = 1 - F.pdist(F.normalize(rows)).min() ** 2 / 2
-            say(f"{name}: the old rows of {' '.join(fresh)} have norms {norms} and cosines up to {cosine:.3f}")
-        matrix[ids] = matrix[[sources[token][0] for token in fresh]]
-        weights[name] = matrix
-    if fresh:
-        say(f"Starting {' '.join(fresh)} from the rows of trained tokens.")
+    weights = dict(base.weights)
+    for name in sorted(weights.keys() & {EMBEDDING, HEAD}):
+        weights[name] = F.pad(weights[name], (0, 0, 0, vocab_size - base.config.vocab_size))
+        old = weights[name][ids].float()
+        if old.any():
+            norms = ", ".join(f"{norm:.3g}" for norm in old.norm(dim=1))
+            cosines = (F.normalize(old) @ F.normalize(old).T).triu(1)
+            say(f"In {name} their old rows had norms {norms}, and cosines up to {cosines.max():.3f}.")
+        weights[name][ids] = weights[name][[sources[token][0] for token in fresh]]
     return Checkpoint(base.name, base.settings | {"vocab_size": vocab_size}, chat, weights)
 
 

@@ -5,9 +5,12 @@ user's own, so both pass the same checks and the user's win.
 """
 
 import argparse
+import io
+import re
 import sys
 import tomllib
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,7 +53,12 @@ def parse(cls: type[Config], command: str, argv: list[str]) -> Config:
         preset = "tiny"
         say("No --model or --preset given: using the tiny preset.")
     flags = [f"--preset={preset}", *preset_flags(preset, command)] if preset else []
-    return tyro.cli(cls, args=flags + argv, prog=f"{command}.py")
+    try:
+        with redirect_stderr(io.StringIO()) as complaint:
+            return tyro.cli(cls, args=flags + argv, prog=f"{command}.py")
+    except SystemExit as stop:  # tyro draws its errors in a box; keep the words
+        require(not stop.code, re.sub(r"[\u2500-\u257f]|\x1b\[[\d;]*m", "", complaint.getvalue()))
+        raise
 
 
 def run(main: Callable[[Config], None], cls: type[Config], command: str) -> None:
@@ -59,6 +67,8 @@ def run(main: Callable[[Config], None], cls: type[Config], command: str) -> None
         main(parse(cls, command, sys.argv[1:]))
     except (UserError, OSError) as error:
         sys.exit("error: " + " ".join(str(error).split()))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def require_positive(config: object, *names: str) -> None:

@@ -34,6 +34,8 @@ from reward import load_reward, score
 from runlog import Run, default_out, describe, is_main, progress, require, say
 from sample import Prompt, Sample, Sampling, encode_prompts, sample
 
+PRINTED = ("round", "think_rate", "reward", "pairs", "mixed_share", "think_win_share", "break_even_alpha", "loss")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Sampling):
@@ -229,17 +231,7 @@ def main(config: Config) -> None:
 
         metrics = {"round": round, **round_metrics(samples, pairs), **updates, "seconds": time.perf_counter() - began}
         log.log(metrics)
-        headline = (
-            "round",
-            "think_rate",
-            "reward",
-            "pairs",
-            "mixed_share",
-            "think_win_share",
-            "break_even_alpha",
-            "loss",
-        )
-        say(describe({name: metrics[name] for name in headline}))
+        say(describe({name: metrics[name] for name in PRINTED}))
     checkpoint.save(policy, source, folder / "model", config.temperature)
 
 

@@ -49,6 +49,10 @@ def process_group() -> Iterator[None]:
     backend = "gloo"
     if torch.cuda.is_available():
         require(device().index < torch.cuda.device_count(), "torchrun started more processes than there are GPUs")
+        require(
+            torch.cuda.get_device_capability(device()) >= (8, 0),
+            "this GPU is too old for bf16 flash attention: set CUDA_VISIBLE_DEVICES= to use the CPU",
+        )
         torch.cuda.set_device(device())
         backend = "cpu:gloo,cuda:nccl"
     alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
@@ -61,16 +65,16 @@ def process_group() -> Iterator[None]:
 def deal(work: Callable[[list[T]], list[Result]], items: list[T]) -> list[Result]:
     """`work(items)`, with the items dealt across ranks. Every rank gets all the results, in order."""
     size = dist.get_world_size()
-    mine: list[Result] | UserError
+    mine: list[Result] | Exception
     try:
         share = items[dist.get_rank() :: size]
         mine = work(share) if share else []
-    except UserError as error:
+    except (UserError, OSError) as error:  # shared too, so that every rank stops with the cause
         mine = error
     shares: list[Any] = [None] * size
     dist.all_gather_object(shares, mine)
     for share in shares:
-        if isinstance(share, UserError):
+        if isinstance(share, Exception):
             raise share
     return [shares[index % size][index // size] for index in range(len(items))]
 

@@ -57,25 +57,30 @@ def default_out(preset: str | None, model: str) -> Path:
     return Path("runs", Path(preset).stem if preset else "-".join(parts[-2:]))
 
 
+def digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Run:
     """A training run's folder. It belongs to one set of settings, so no run overwrites another."""
 
     def __init__(self, folder: Path, config: Any) -> None:
-        self.folder = folder
-        with open(config.data, "rb") as file:
-            self.settings = asdict(config) | {"data_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        self.folder, self.finished = folder, (folder / "model").exists()
+        self.settings = asdict(config) | {"data_sha256": digest(Path(config.data))}
         del self.settings["out"]
-        self.finished = (folder / "model").exists()
+        if (origin := Path(config.model, "config.json")).is_file():  # notices an SFT run made anew under its old name
+            self.settings["model_config_sha256"] = digest(origin)
+
         advice = "choose another --out, or delete the folder"
-        if (folder / "config.json").exists():
-            old = json.loads((folder / "config.json").read_bytes())
-            require("data_sha256" in old, f"{folder} holds other work: {advice}")
+        saved, metrics = folder / "config.json", folder / "metrics.jsonl"
+        ours = saved.exists() and b'"data_sha256"' in saved.read_bytes()
+        has_results = self.finished or (metrics.exists() and metrics.stat().st_size > 0)
+        require(ours or not (saved.exists() or has_results), f"{folder} holds other work: {advice}")
+        if has_results:
+            old = json.loads(saved.read_bytes())
             for name, value in self.settings.items():
                 require(old.get(name) == value, f"{folder} was made with {name} {old.get(name)}, not {value}: {advice}")
-        else:
-            require(
-                not self.finished and not (folder / "metrics.jsonl").exists(), f"{folder} holds other work: {advice}"
-            )
         if self.finished:
             say(f"{folder} is already trained with these settings.")
 

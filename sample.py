@@ -319,6 +319,7 @@ def sample(model: LanguageModel, chat: Chat, prompts: list[Prompt], settings: Sa
                 tokens += len(batch)
                 bar.set_postfix_str(f"{tokens / max(bar.format_dict['elapsed'], 1e-3):.0f} tokens/s", refresh=False)
                 bar.update(sum(sequence.done for sequence in batch))
+        torch.cuda.empty_cache()  # else optimiser state would settle in the cache's block and pin all of it
         return [finish(sequence, number, chat) for sequence, (_, number) in zip(sequences, jobs, strict=True)]
 
     return parallel.deal(work, [(index, number) for index in range(len(prompts)) for number in range(settings.k)])

@@ -9,7 +9,6 @@ token is part of the reply and so of the loss: the model ends up thinking about 
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,20 +83,11 @@ def tokenize(demonstrations: Iterable[records.Demonstration], chat: Chat) -> lis
 
 
 def drop_long(group: list[Example], limit: int, think_id: int) -> list[Example]:
-    """Drop each over-long example, and one in the other mode. Else hard prompts would teach not to think."""
-
-    def thinks(example: Example) -> bool:
-        return example.ids[example.prompt_length] == think_id
-
-    long = Counter(thinks(example) for example in group if len(example) > limit)
-    owed = Counter({not mode: count for mode, count in long.items()}) - long
-    kept = []
-    for example in group:
-        if len(example) <= limit:
-            owed[thinks(example)] -= 1
-            if owed[thinks(example)] < 0:
-                kept.append(example)
-    return kept
+    """Drop a prompt's over-long examples, and as many in the other mode. Else hard prompts would teach not to think."""
+    thinking = [example for example in group if example.ids[example.prompt_length] == think_id]
+    direct = [example for example in group if example.ids[example.prompt_length] != think_id]
+    dropped = max(sum(len(example) > limit for example in mode) for mode in (thinking, direct))
+    return [example for mode in (thinking, direct) for example in sorted(mode, key=len, reverse=True)[dropped:]]
 
 
 def split(
@@ -179,8 +169,9 @@ def main(config: Config) -> None:
             speed = round(tokens / (time.perf_counter() - began))
             metrics = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm, "tokens_per_s": speed}
             if step % config.val_every == 0 or step == len(batches):
-                with torch.no_grad():
-                    metrics |= {"val_loss": sft_loss(model, val, config.micro_batch_tokens)} if val else {}
+                if val:
+                    with torch.no_grad():
+                        metrics["val_loss"] = sft_loss(model, val, config.micro_batch_tokens)
                 say(describe(metrics))
             log.log(metrics)
             bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)

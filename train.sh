@@ -6,7 +6,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 preset=${1:-tiny}
 
-modules="torch safetensors tokenizers numpy huggingface_hub jinja2 tqdm tyro"
+modules="safetensors tokenizers numpy huggingface_hub jinja2 tqdm tyro"
 extras=""
 if [ "$preset" = test ]; then
     modules+=" math_verify pyarrow transformers pytest hypothesis ruff mypy"
@@ -14,7 +14,11 @@ if [ "$preset" = test ]; then
 fi
 
 has_everything() {
-    "$1" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' tomllib $modules 2>/dev/null
+    "$1" - $modules 2>/dev/null <<'PYTHON'
+import importlib.metadata, importlib.util, sys
+torch = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+sys.exit(sys.version_info < (3, 11) or torch < (2, 11) or not all(map(importlib.util.find_spec, sys.argv[1:])))
+PYTHON
 }
 
 python=python3

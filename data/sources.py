@@ -3,8 +3,10 @@
 import math
 import random
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, cycle, islice
 from pathlib import Path
 
@@ -36,14 +38,13 @@ class Task:
     """Arithmetic on digits. The more there are, the less a model can do without writing down its steps."""
 
     base: int  # digits are below this
-    lengths: dict[str, list[int]]  # how many digits each domain's problems have
-    problem: Callable[[list[int], str], Problem]
+    kinds: list[tuple[str, int, Callable[[list[int], str], Problem]]]  # domain, digits, how to pose them
 
 
-def remainder(digits: list[int], domain: str) -> Problem:
-    """Long division: the thought is the remainder after each digit. A toy model learns plain sums without one."""
-    steps = "".join(map(str, accumulate(digits, lambda rest, digit: (10 * rest + digit) % 7)))
-    return Problem("".join(map(str, digits)) + "%7", steps, steps[-1], steps[-1], domain)
+def remainder(divisor: int, digits: list[int], domain: str) -> Problem:
+    """Long division: the thought is the remainder after each digit. Modulo 5 the last digit is a shortcut."""
+    steps = "".join(map(str, accumulate(digits, lambda rest, digit: (10 * rest + digit) % divisor)))
+    return Problem("".join(map(str, digits)) + f"%{divisor}", steps, steps[-1], steps[-1], domain)
 
 
 def plain_sum(digits: list[int], domain: str) -> Problem:
@@ -52,22 +53,23 @@ def plain_sum(digits: list[int], domain: str) -> Problem:
     return Problem("+".join(map(str, digits)), ", ".join(steps), str(sums[-1]), str(sums[-1]), domain)
 
 
+mod5, mod7 = partial(remainder, 5), partial(remainder, 7)
 TASKS = {
-    "tiny": Task(4, {"easy": [2], "medium": [3, 5, 6], "hard": [12]}, remainder),
-    "smol": Task(10, {"easy": [2], "medium": [3], "hard": [5]}, plain_sum),
+    "tiny": Task(4, [("easy", 2, mod7), ("medium", 6, mod5), ("medium", 6, mod7), ("hard", 12, mod7)]),
+    "smol": Task(10, [("easy", 2, plain_sum), ("medium", 3, plain_sum), ("hard", 5, plain_sum)]),
 }
 
 
 def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: random.Random) -> Splits:
-    """Equal shares of each domain. The splits share problems only at lengths with too few to spare a test set."""
+    """Equal shares of each domain. The splits share problems only where there are too few to spare a test set."""
     splits = Splits([], [], [])
-    cells = [(domain, length) for domain in task.lengths for length in task.lengths[domain]]
-    for domain, length in cells:
-        parts = len(task.lengths) * len(task.lengths[domain])
+    domains = Counter(domain for domain, _, _ in task.kinds)
+    for domain, length, pose in task.kinds:
+        parts = len(domains) * domains[domain]
         sizes = [math.ceil(size / parts) for size in (sft_size, prompts_size, test_size)]
         space = task.base**length
         codes = rng.sample(range(space), min(space, sum(sizes)))
-        problems = [task.problem([code // task.base**i % task.base for i in range(length)], domain) for code in codes]
+        problems = [pose([code // task.base**i % task.base for i in range(length)], domain) for code in codes]
         pools = [problems] * 3
         if space >= 2 * sizes[2] + 2:
             rest = problems[sizes[2] :]

@@ -55,6 +55,7 @@ def test_a_base_model_and_its_sft_run_share_a_default_folder():
     [
         (["sft.py", "--model=m", "--data=missing.jsonl"], "missing.jsonl"),
         (["dpo_tr.py", "--k=1"], "--k"),
+        (["plot.py", "--runs=a", "--out=b", "--colour=red"], "--colour"),
         (["sample.py", "--model=nowhere", "--prompt=hi"], "nowhere: no such folder"),
     ],
 )

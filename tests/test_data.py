@@ -98,7 +98,7 @@ def test_generated_tasks_are_right_balanced_and_held_out(preset, tmp_path):
     sft, prompts, test = prepared(tmp_path)
 
     def solve(prompt):
-        return str(int(prompt.removesuffix("%7")) % 7 if preset == "tiny" else sum(map(int, prompt.split("+"))))
+        return str(int(prompt[:-2]) % int(prompt[-1]) if preset == "tiny" else sum(map(int, prompt.split("+"))))
 
     assert all(row["answer"] == solve(row["prompt"]) for row in prompts + test)
     for thinking, direct in zip(sft[::2], sft[1::2], strict=True):
@@ -110,8 +110,7 @@ def test_generated_tasks_are_right_balanced_and_held_out(preset, tmp_path):
     for rows in (sft, prompts, test):
         assert Counter(row["domain"] for row in rows) == dict.fromkeys(["easy", "medium", "hard"], len(rows) / 3)
     seen = {row["prompt"] for row in sft + prompts}
-    shared = [row["prompt"] for row in test if row["prompt"] in seen]
-    assert max(len(prompt.removesuffix("%7").replace("+", "")) for prompt in shared) == {"tiny": 3, "smol": 2}[preset]
+    assert {row["domain"] for row in test if row["prompt"] in seen} == {"easy"}  # it has 100 problems at most
 
 
 GSM8K = [{"question": f"Q{n}", "answer": f"2*{n} = <<2*{n}={2 * n}>>{2 * n}\n#### 1,00{n}"} for n in range(10)]

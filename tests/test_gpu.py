@@ -71,6 +71,16 @@ def test_graph_replay_equals_the_eager_step_through_padding_and_preemption(hybri
         assert (scores.max(1).values - scores[range(len(scores)), ids[cut:]]).max() < 0.3
 
 
+def test_sampling_gives_its_cache_back_to_the_driver(hybrid):
+    model = parallel.load_whole(hybrid)
+    prompts = encode_prompts([{"prompt": "a"}], hybrid, "auto")
+    settings = Sampling(k=16384, max_batch=16384, max_new_tokens=200)  # a pool of 0.9 GB
+    sample(model, hybrid.chat, prompts, replace(settings, k=1))
+    before = torch.cuda.memory_reserved()
+    sample(model, hybrid.chat, prompts, settings)
+    assert torch.cuda.memory_reserved() - before < 400e6
+
+
 def test_page_offsets_past_int32_are_right():
     keys = torch.zeros(140_000, 16, 8, 128, device="cuda", dtype=torch.bfloat16)
     keys[-1] = 1

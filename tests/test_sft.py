@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import parallel
 import sft
 from data import records
 from helpers import assistant, command, example, gradients, hf_model, hf_reply_logprob, read_rows, user, write_rows
-from runlog import UserError
+from runlog import Run, UserError
 
 
 @pytest.mark.parametrize(("budget", "recompute"), [(100, False), (1, False), (100, True)])
@@ -51,7 +52,7 @@ def test_validation_between_updates_changes_nothing(hybrid):
 
 def test_an_over_long_example_takes_one_partner_with_it(hybrid):
     long = "x" * 100
-    replies = {"a": [("1", long), ("2", None), ("3", "r"), ("4", None)], "b": [("5", "r"), (long, None)]}
+    replies = {"a": [("1", long), ("22", None), ("3", "r"), ("4", None)], "b": [("5", "r"), (long, None)]}
     replies |= {"c": [(long, "r"), (long, None), ("6", "r"), ("7", None)]}
     rows = [{"messages": [user(prompt), assistant(*reply)]} for prompt in replies for reply in replies[prompt]]
     groups = sft.tokenize(map(records.demonstration, rows), hybrid.chat)
@@ -104,3 +105,23 @@ def test_a_folder_is_never_trained_over(hybrid_folder, tmp_path):
     with pytest.raises(UserError, match="data_sha256"):
         command(sft, **flags)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("run/**/*")} == before
+
+
+def test_a_run_with_no_results_may_be_retried_and_a_remade_source_is_noticed(hybrid_folder, tmp_path):
+    data = write_rows(tmp_path / "sft.jsonl", [{"messages": [user("q"), assistant("a")]}])
+    first, second = tmp_path / "first", tmp_path / "second"
+    Run(first, sft.Config(model=hybrid_folder, data=str(data), lr=1.0)).start()
+    command(sft, model=hybrid_folder, data=data, out=first)
+    command(sft, model=first, data=data, out=second)
+    shutil.rmtree(first)
+    command(sft, model=hybrid_folder, data=data, out=first, lr=0.1)
+    with pytest.raises(UserError, match="model_config_sha256"):
+        command(sft, model=first, data=data, out=second)
+
+
+def test_a_prompt_that_fills_much_of_the_file_is_never_held_out(hybrid):
+    rows = [{"messages": [user(text), assistant("a")]} for text in ["common"] * 30 + list("abcdefghij")]
+    groups = sft.tokenize(map(records.demonstration, rows), hybrid.chat)
+    for seed in range(10):
+        _, val = sft.split(groups, hybrid, sft.Config(model="", data="", val_share=0.2, seed=seed))
+        assert len(val) == 8 and set(val).isdisjoint(groups[0])
