@@ -262,5 +262,7 @@ def save(model: nn.Module, source: Checkpoint, folder: Path, temperature: float 
     }
     for name, content in files.items():
         (partial / name).write_text(json.dumps(content, indent=2) + "\n")
+    for path in partial.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        shutil.copymode(partial / "config.json", path)
     partial.rename(folder)
     say(f"Saved {folder}")

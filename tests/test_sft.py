@@ -89,6 +89,7 @@ def test_a_run_learns_and_leaves_a_model_that_transformers_loads(trained):
     assert metrics[-1]["val_loss"] < 1.5
     assert json.loads((trained / "sft/config.json").read_text())["lr"] == 2e-3
     assert hf_model(trained / "sft/model").config.tie_word_embeddings
+    assert len({path.stat().st_mode for path in (trained / "sft/model").iterdir()}) == 1
 
 
 def test_a_folder_is_never_trained_over(hybrid_folder, tmp_path):
