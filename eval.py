@@ -52,8 +52,10 @@ def averages(rows: list[Row]) -> Row:
 
 def summarise(rows: list[Row]) -> Row:
     domains: dict[str, list[Row]] = {}
+    spellings: dict[str, str] = {}  # Easy and easy are one domain, named as it first appears
     for row in rows:
-        domains.setdefault("none" if row.get("domain") is None else str(row["domain"]), []).append(row)
+        name = "none" if row.get("domain") in (None, "") else str(row["domain"]).strip()
+        domains.setdefault(spellings.setdefault(name.casefold(), name), []).append(row)
     return averages(rows) | {"by_domain": {domain: averages(part) for domain, part in domains.items()}}
 
 

@@ -71,7 +71,7 @@ def test_the_summary_matches_a_count_by_hand():
     rows = [
         ("a", "think", 1, 10, None),
         ("a", "think", 0, 30, "cut off"),
-        ("a", "direct", 1, 2, None),
+        ("A ", "direct", 1, 2, None),
         (0, "direct", 1, 2, None),
     ]
     summary = evaluation.summarise([dict(zip(names, row, strict=True)) for row in rows])

@@ -95,6 +95,12 @@ def test_maths_reads_the_last_box_or_else_the_whole_answer(gold, answer, right):
     assert same_maths({"answer": gold}, answer) == right
 
 
+@pytest.mark.parametrize("name", ["exact", "math"])
+@pytest.mark.parametrize("gold", ["120", 120, 120.0])
+def test_a_gold_number_is_the_same_however_it_was_saved(name, gold):
+    assert load_reward(name)([{"answer": gold, "response": text} for text in ("120", "12")]) == [1, 0]
+
+
 def test_a_box_may_hold_braces_and_must_close():
     assert last_boxed(r"} \boxed{\frac{1}{2} \}} and \boxed{9") == r"\frac{1}{2} \}"
 
