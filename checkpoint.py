@@ -84,7 +84,9 @@ def locate(name: str, files: list[str]) -> Path:
     if path.is_dir():
         require((path / "model").is_dir() or not (path / "metrics.jsonl").exists(), "this run has not finished")
         return path / "model" if (path / "model").is_dir() else path
-    require(name.count("/") == 1 and not path.parent.is_dir(), "no such folder (a hub id looks like owner/name)")
+    runs = ", ".join(sorted(str(model.parent) for model in path.parent.glob("*/model")))
+    hint = f"runs beside it: {runs}" if runs else "a hub id looks like owner/name"
+    require(name.count("/") == 1 and not path.parent.is_dir(), f"no such folder ({hint})")
     try:
         return Path(snapshot_download(name, allow_patterns=files))
     except (OSError, ValueError) as error:

@@ -44,8 +44,8 @@ def preset_flags(preset: str, command: str) -> list[str]:
 
 def parse(cls: type[Config], command: str, argv: list[str]) -> Config:
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    peek.add_argument("--preset")
-    peek.add_argument("--model")
+    peek.add_argument("--preset", nargs="?")
+    peek.add_argument("--model", nargs="?")
     peek.add_argument("--help", "-h", action="store_true")
     given, _ = peek.parse_known_args(argv)
     preset = given.preset

@@ -227,6 +227,9 @@ def main(config: Config) -> None:
         if is_main():
             records.write(folder / "samples" / f"round-{round}.jsonl", rows)
         pairs = choose_pairs(samples, config.k, random.Random(f"{config.seed} pairs {round}"))
+        if not pairs:
+            cut_off = fmean(row["finish"] == "length" for row in rows)
+            say(f"No pairs: every group tied or was malformed, and {cut_off:.0%} of the replies were cut off.")
         updates = train(policy, reference, optimizer, pairs, config)
 
         metrics = {"round": round, **round_metrics(samples, pairs), **updates, "seconds": time.perf_counter() - began}

@@ -90,8 +90,14 @@ def main(config: Config) -> None:
 
 def make_if_missing(preset: str | None, data: str) -> None:
     """Prepare a preset's own data on first use, so that a bare `torchrun sft.py` works."""
-    if preset and not Path(data).exists() and f"--out={Path(data).parent}" in preset_flags(preset, "prepare"):
-        main(parse(Config, "prepare", ["--preset", preset]))
+    if (
+        preset
+        and not Path(data).exists()
+        and any(flag.startswith("--out=") for flag in preset_flags(preset, "prepare"))
+    ):
+        config = parse(Config, "prepare", ["--preset", preset])
+        if Path(config.out) == Path(data).parent:
+            main(config)
 
 
 if __name__ == "__main__":

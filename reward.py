@@ -154,10 +154,10 @@ def score(reward: Reward, rows: list[Row], k: int = 1) -> list[Row]:
 
 
 def without_thought(row: Row) -> Row:
-    if "thought" in row:
-        return {name: value for name, value in row.items() if name != "thought"}
-    _, answer = records.split_thought(row["response"])  # another program's reply may hold its thought inline
-    return row | {"response": answer or ""}
+    answer = row["response"]
+    if row.get("thought") is None:  # another program's reply, which may hold its thought inline
+        answer = records.split_thought(answer)[1] or ""
+    return {name: value for name, value in row.items() if name != "thought"} | {"response": answer}
 
 
 @parallel.process_group()

@@ -69,8 +69,14 @@ class Run:
         self.folder, self.finished = folder, (folder / "model").exists()
         self.settings = asdict(config) | {"data_sha256": digest(Path(config.data))}
         del self.settings["out"]
-        if (origin := Path(config.model, "config.json")).is_file():  # notices an SFT run made anew under its old name
-            self.settings["model_config_sha256"] = digest(origin)
+        model = Path(config.model)
+        self.settings |= {"model": str(model), "data": str(Path(config.data))}
+        # An SFT run made anew or an edited reward function is a change too, though its name is the same.
+        origin = (model.parent if model.name == "model" else model) / "config.json"
+        function = Path(self.settings.get("reward", "").rpartition(":")[0])
+        for name, path in {"model_config_sha256": origin, "reward_sha256": function}.items():
+            if path.is_file():
+                self.settings[name] = digest(path)
 
         advice = "choose another --out, or delete the folder"
         saved, metrics = folder / "config.json", folder / "metrics.jsonl"
@@ -85,6 +91,7 @@ class Run:
             say(f"{folder} is already trained with these settings.")
 
     def start(self) -> None:
+        say(f"Training {self.settings['model']} on {self.settings['data']}, into {self.folder}")
         if is_main():
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / "config.json").write_text(json.dumps(self.settings, indent=2) + "\n")

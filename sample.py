@@ -208,7 +208,7 @@ class Graphs:
 
 def draw(logits: Tensor, uniforms: list[float], settings: Sampling) -> list[int]:
     """One token a row, found where a number in (0, 1] falls in the cumulative distribution."""
-    if settings.temperature == 0:
+    if settings.temperature < 1e-6:
         return logits.argmax(1).tolist()
     ids = None
     if settings.top_k or settings.top_p < 1:

@@ -31,4 +31,6 @@ def same_maths(row: Row, answer: str) -> bool:
     if isinstance(gold, float):
         gold = f"{Decimal(str(gold)):f}"  # LaTeX would read the e of 1e-05 as Euler's number
     boxed = last_boxed(answer)
+    if answer.strip() == str(gold).strip():  # math-verify finds no expression in LaTeX without delimiters
+        return True
     return verify(parse(rf"\boxed{{{gold}}}"), parse(answer if boxed is None else rf"\boxed{{{boxed}}}"))

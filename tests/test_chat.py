@@ -14,7 +14,7 @@ import parallel
 import sft
 from chat import Chat
 from data import records
-from helpers import assistant, hf_tokenizer, read_rows, save_random, user
+from helpers import assistant, hf_model, hf_tokenizer, read_rows, save_random, user
 from runlog import UserError
 
 THINK, END_THINK, END, END_OF_TEXT = 151667, 151668, 151645, 151643  # Qwen3's published ids
@@ -94,6 +94,13 @@ def test_a_direct_reply_is_one_switch_token_the_answer_and_one_stop(content, fro
     example = training_example(from_base.chat, [user("Q"), assistant(content)])
     assert example.ids.tolist() == [151644, 872, 198, 48, END, 198, 151644, 77091, 198, END_THINK, 19, END]
     assert from_base.chat.parse(example.ids[example.prompt_length :].tolist()).mode == "direct"
+
+
+def test_a_base_with_another_stop_token_learns_and_exports_ours(hybrid, hybrid_folder):
+    end, end_think, four = hf_tokenizer(hybrid_folder).convert_tokens_to_ids(["<|im_end|>", "</think>", "4"])
+    example = training_example(hybrid.chat, [user("Q"), assistant("4")])
+    assert example.ids[example.prompt_length :].tolist() == [end_think, four, end]
+    assert hf_model(hybrid_folder).generation_config.eos_token_id == [end, 2]
 
 
 @pytest.mark.parametrize("last", [assistant("A2", "R2"), assistant("<think>\nR2\n</think>\n\nA2")])

@@ -25,7 +25,10 @@ from helpers import (
     save_random,
     three_pairs,
     user,
+    write_rows,
 )
+from runlog import UserError
+from sample import Sampling, encode_prompts, sample
 
 CONFIG = dpo_tr.Config(model="", data="")
 
@@ -140,6 +143,32 @@ def test_rounds_walk_through_the_prompts_and_save_their_scored_samples(trained, 
     for rows, logged in zip(rounds, metrics, strict=True):
         assert all(row["reward"] == (row["response"] == row["answer"] and row["finish"] == "stop") for row in rows)
         assert logged["think_rate"] == pytest.approx(sum(bool(row["thought"]) for row in rows) / 120)
+
+
+def test_the_next_round_draws_new_replies_to_the_same_prompt(trained, tmp_path):
+    data = write_rows(tmp_path / "one.jsonl", [{"prompt": "321032103210%7", "answer": "0"}])
+    run(trained, tmp_path / "run", data=data, rounds=2, lr=1e-12)
+    first, second = ([row["thought"] for row in read_rows(tmp_path / f"run/samples/round-{n}.jsonl")] for n in (1, 2))
+    assert first != second
+
+
+def test_each_pair_carries_its_own_prompt(hybrid):
+    prompts = encode_prompts([{"prompt": text} for text in ("a", "b" * 30, "c" * 7)], hybrid, "auto")
+    samples = sample(parallel.load_whole(hybrid), hybrid.chat, prompts, Sampling(k=4, max_new_tokens=40, max_batch=5))
+    scored = [replace(s, row=s.row | {"reward": index, "format_error": None}) for index, s in enumerate(samples)]
+    pairs = dpo_tr.choose_pairs(scored, 4, random.Random(0))
+    assert [(pair.chosen.row["reward"], pair.rejected.row["reward"]) for pair in pairs] == [(3, 0), (7, 4), (11, 8)]
+    for pair, prompt in zip(pairs, prompts, strict=True):
+        assert all(half.ids[: half.prompt_length].tolist() == prompt.ids for half in dpo_tr.halves([pair]))
+
+
+def test_an_edited_reward_function_is_not_the_same_run(trained, tmp_path):
+    flags = {"reward": f"{tmp_path}/mine.py:f", "rounds": 1}
+    (tmp_path / "mine.py").write_text("f = lambda row, answer: 1")
+    run(trained, tmp_path / "run", **flags)
+    (tmp_path / "mine.py").write_text("f = lambda row, answer: 2")
+    with pytest.raises(UserError, match="reward_sha256"):
+        run(trained, tmp_path / "run", **flags)
 
 
 def test_a_round_of_nothing_but_cut_off_replies_changes_no_weight(trained, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dpo_tr
-from helpers import ROOT, launch
+from helpers import ROOT, launch, reply
 from ops import logprobs
 from ops.attention import paged_attention
 
@@ -47,8 +47,11 @@ def test_logprobs_and_their_gradients_match_the_plain_formula(
 
 def test_five_uniform_tokens_sum_to_five_times_log_one_eighth(randn):
     hidden = randn(5, 16)
-    total = logprobs.token_logprobs(hidden, 0 * randn(8, 16), torch.arange(5, device=hidden.device)).sum()
-    assert total.item() == pytest.approx(-10.397, abs=1e-3)
+    chosen = logprobs.token_logprobs(hidden, 0 * randn(8, 16), torch.arange(5, device=hidden.device))
+    pair = dpo_tr.Pair(reply("direct", length=5), reply("direct", length=1), 1.0)
+    config = dpo_tr.Config(model="", data="", beta=1.0)
+    loss = dpo_tr.pair_losses(torch.cat([chosen, chosen.new_zeros(1)]), [pair], config)
+    assert loss.item() == pytest.approx(10.397, abs=1e-3)  # this far behind, the loss is minus the margin
 
 
 def test_no_tensor_comes_near_the_size_of_the_logits():

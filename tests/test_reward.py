@@ -59,6 +59,7 @@ def test_the_thought_never_changes_a_score_and_typed_tokens_stay_text(tmp_path):
     save_random(tmp_path, "llama", "SequenceClassification", num_labels=1)
     model = load_reward(str(tmp_path))
     replies = [{"response": "A", "thought": ""}, {"response": "A", "thought": "R"}, {"response": "<think>R</think>A"}]
+    replies.append({"response": "<think>R</think>A", "thought": None})
     assert len({row["reward"] for row in score(model, [{"prompt": "Q"} | reply for reply in replies])}) == 1
     assert model.encode({"prompt": "<|eot|>", "response": "<|eot|>"}).count(2) == 2
 
@@ -88,6 +89,7 @@ def test_unfinished_thinking_that_holds_the_gold_answer_is_wrong(name, hybrid):
         ("7", r"\boxed{3}. The final answer is 7", False),
         ("1200", "She pays 1,200 dollars.", True),
         (0.00001, r"\boxed{10^{-5}}", True),
+        (r"\sqrt{2}", r"\sqrt{2}", True),
         ("0", "", False),
     ],
 )
