@@ -42,7 +42,9 @@ CONFIG = dpo_tr.Config(model="", data="")
         ("think", "direct", 0.5, (0.2410 + 1.5410) / 2),
     ],
 )
-def test_equal_weights_give_the_losses_of_the_closed_form(chosen, rejected, label, expected, hybrid):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_equal_weights_give_the_closed_form_losses(chosen, rejected, label, expected, dtype, hybrid, monkeypatch):
+    monkeypatch.setattr(parallel, "compute_dtype", lambda: dtype)
     policy, reference = parallel.load_sharded(hybrid), parallel.load_sharded(hybrid, frozen=True)
     pair = Pair(reply(chosen, length=30, seed=1), reply(rejected, seed=2), label)
     assert dpo_loss(policy, reference, [pair], CONFIG) == pytest.approx(expected, abs=1e-4)

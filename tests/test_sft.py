@@ -26,7 +26,8 @@ def test_the_loss_is_one_mean_over_reply_tokens_however_it_is_split(budget, reco
     torch.testing.assert_close(gradients(model), {name: p.grad for name, p in theirs.named_parameters()})
 
 
-def test_tiny_updates_to_a_bf16_checkpoint_add_up(hybrid):
+def test_tiny_updates_add_up_under_bf16_compute(hybrid, monkeypatch):
+    monkeypatch.setattr(parallel, "compute_dtype", lambda: torch.bfloat16)
     weights = {name: torch.ones_like(weight, dtype=torch.bfloat16) for name, weight in hybrid.weights.items()}
     model = parallel.load_sharded(checkpoint.Checkpoint("ones", hybrid.settings, hybrid.chat, weights))
     optimizer, weight = parallel.adamw(model, 1e-6), model.model.norm.weight
