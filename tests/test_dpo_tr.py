@@ -133,7 +133,7 @@ def run(trained, out, **flags):
 @pytest.mark.parametrize(("alpha", "low", "high"), [(3, 0, 0.15), (-3, 0.85, 1)])
 def test_when_all_rewards_tie_alpha_alone_sets_the_think_rate(alpha, low, high, trained, tmp_path):
     (tmp_path / "flat.py").write_text("def reward(row, answer):\n    return 1\n")
-    metrics = run(trained, tmp_path / "run", reward=f"{tmp_path}/flat.py:reward", alpha=alpha, rounds=10, lr=1e-3)
+    metrics = run(trained, tmp_path / "run", reward=f"{tmp_path}/flat.py:reward", alpha=alpha, rounds=10)
     assert 0.3 < metrics[0]["think_rate"] < 0.7
     assert low <= metrics[-1]["think_rate"] <= high
 
@@ -184,7 +184,7 @@ def test_training_against_a_neural_reward_model_with_its_own_tokenizer_raises_it
     judge = save_random(tmp_path / "judge", "llama", "SequenceClassification", num_labels=1)
     tokenizer = hf_tokenizer(tmp_path / "judge")
     assert tokenizer.get_vocab() != hf_tokenizer(trained / "sft/model").get_vocab()
-    metrics = run(trained, tmp_path / "run", reward=tmp_path / "judge", rounds=9, lr=1e-3, alpha=0)
+    metrics = run(trained, tmp_path / "run", reward=tmp_path / "judge", rounds=9, alpha=0)
     for row in read_rows(tmp_path / "run/samples/round-1.jsonl")[:20]:
         ids = tokenizer.apply_chat_template([user(row["prompt"]), assistant(row["response"])])["input_ids"]
         assert row["reward"] == pytest.approx(judge(torch.tensor([ids])).logits.item(), abs=1e-4)

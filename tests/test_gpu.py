@@ -122,7 +122,7 @@ def test_policy_and_reference_agree_at_step_0_in_bf16(fused, hybrid):
 
 def test_the_tiny_task_runs_end_to_end_and_a_high_alpha_ends_thinking(trained, tmp_path):
     flags = {"model": trained / "sft", "data": trained / "data/prompts.jsonl", "out": tmp_path}
-    command(dpo_tr, preset="tiny", alpha=10, rounds=12, lr=1e-3, **flags)
+    command(dpo_tr, preset="tiny", alpha=10, rounds=12, **flags)
     metrics = read_rows(tmp_path / "metrics.jsonl")
     assert metrics[0]["think_rate"] > 0.3 and metrics[-1]["think_rate"] < 0.1
 
