@@ -12,6 +12,7 @@ import random
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
@@ -31,7 +32,7 @@ from data.records import Row
 from graders import GRADERS
 from model import LanguageModel
 from reward import load_reward, score
-from runlog import Run, default_out, describe, is_main, progress, require, say
+from runlog import Run, default_out, describe, progress, require, say
 from sample import Prompt, Sample, Sampling, encode_prompts, sample
 
 PRINTED = ("round", "think_rate", "reward", "pairs", "mixed_share", "think_win_share", "break_even_alpha", "loss")
@@ -224,8 +225,7 @@ def main(config: Config) -> None:
         samples = sample(sampler, source.chat, list(islice(prompts, config.prompts_per_round)), config, round)
         rows = score(reward, [reply.row for reply in samples], config.k)
         samples = [Sample(row, reply.example) for row, reply in zip(rows, samples, strict=True)]
-        if is_main():
-            records.write(folder / "samples" / f"round-{round}.jsonl", rows)
+        parallel.once(partial(records.write, folder / "samples" / f"round-{round}.jsonl", rows))
         pairs = choose_pairs(samples, config.k, random.Random(f"{config.seed} pairs {round}"))
         if not pairs:
             cut_off = fmean(row["finish"] == "length" for row in rows)

@@ -90,14 +90,13 @@ def main(config: Config) -> None:
 
 def make_if_missing(preset: str | None, data: str) -> None:
     """Prepare a preset's own data on first use, so that a bare `torchrun sft.py` works."""
-    if (
-        preset
-        and not Path(data).exists()
-        and any(flag.startswith("--out=") for flag in preset_flags(preset, "prepare"))
-    ):
-        config = parse(Config, "prepare", ["--preset", preset])
-        if Path(config.out) == Path(data).parent:
-            main(config)
+    if not preset or Path(data).exists():
+        return
+    folders = [
+        Path(flag.removeprefix("--out=")) for flag in preset_flags(preset, "prepare") if flag.startswith("--out=")
+    ]
+    if Path(data).parent in folders:
+        main(parse(Config, "prepare", ["--preset", preset]))
 
 
 if __name__ == "__main__":

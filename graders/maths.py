@@ -30,7 +30,7 @@ def same_maths(row: Row, answer: str) -> bool:
     gold = row["answer"]
     if isinstance(gold, float):
         gold = f"{Decimal(str(gold)):f}"  # LaTeX would read the e of 1e-05 as Euler's number
-    boxed = last_boxed(answer)
     if answer.strip() == str(gold).strip():  # math-verify finds no expression in LaTeX without delimiters
         return True
+    boxed = last_boxed(answer)
     return verify(parse(rf"\boxed{{{gold}}}"), parse(answer if boxed is None else rf"\boxed{{{boxed}}}"))
