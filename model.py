@@ -1,4 +1,4 @@
-"""Qwen3, Qwen3-MoE, Qwen2 and Llama, under Hugging Face's parameter names.
+"""Qwen3, Qwen3-MoE, Qwen2, SmolLM3 and Llama, under Hugging Face's parameter names.
 
 The model sees one flat row of tokens, with no batch dimension and no padding. Which token may look
 at which is the business of `attend`: training passes packed attention, and the sampler passes a
@@ -50,6 +50,7 @@ class ModelConfig:
     biased: frozenset[str]  # the groups of layers that have a bias, of qkv, o and mlp. Qwen2 has the first
     context: int  # the longest sequence, in tokens
     rope: Rope
+    unrotated: frozenset[int] = frozenset()  # the layers that get no positions: every fourth of SmolLM3's
     num_experts: int = 0  # 0 for a dense model, which has no use for the remaining fields
     num_experts_per_tok: int = 0
     moe_intermediate_size: int = 0
@@ -109,9 +110,9 @@ class Attention(nn.Module):
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
-    def qkv(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (part.unflatten(1, (-1, self.head_dim)) for part in self.project(x))
-        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
+        return self.q_norm(q), self.k_norm(k), v
 
 
 class MLP(nn.Module):
@@ -183,14 +184,15 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.rotates = layer, layer not in config.unrotated
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MoE(config) if config.num_experts else MLP(config)
 
     def before(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn.qkv(self.input_layernorm(x), cos, sin)
+        q, k, v = self.self_attn.qkv(self.input_layernorm(x))
+        return (rotate(q, cos, sin), rotate(k, cos, sin), v) if self.rotates else (q, k, v)
 
     def after(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         x = x + self.self_attn.o_proj(attended.flatten(1))

@@ -10,20 +10,21 @@ prompts.jsonl is for dpo_tr.py, and test.jsonl and benchmarks/ are for eval.py.
 import random
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from data import benchmarks, public, sources, words
+from data import assorted, benchmarks, public, sources, words
 from data.settings import Splitting
 from runtime import flags
 from runtime.flags import require_positive
 from runtime.log import UserError, is_main, require, say
-from runtime.settings import Precision, Preset, Writing
+from runtime.settings import Precision, Preset, Sampling, Writing
 from text.rows import Row
 
-WHOLE = (*sources.TASKS, "gsm8k", "words")  # sources that have all three files, and both replies, of their own
+WHOLE = (*sources.TASKS, "gsm8k", "words", "assorted")  # sources that come with their own splits and replies
+PARTS = {"assorted": ("gsm8k", "svamp")}  # the public sets in a source, each of which takes a --path
 SCRATCH = ".pairs"  # a file that is written only to be read again
 Files = dict[str, Iterable[Row]]
 
@@ -33,13 +34,13 @@ class Config(Preset, Writing, Splitting):
     """Write sft.jsonl, direct.jsonl, prompts.jsonl, test.jsonl and benchmarks, as far as the sources have them."""
 
     source: tuple[str, ...]
-    """tiny, smol, worded, gsm8k or words alone. Or any of openthoughts3, r1-distill, ultrafeedback, chats, and the
-    benchmarks aime24, aime25, olympiadbench, math500, gsm8k-test, gpqa, ifeval, livecodebench, arena-hard and
+    """tiny, smol, worded, gsm8k, words or assorted alone. Or any of openthoughts3, r1-distill, ultrafeedback, chats,
+    and the benchmarks aime24, aime25, olympiadbench, math500, gsm8k-test, gpqa, ifeval, livecodebench, arena-hard and
     arena-creative."""
     out: str
     """The folder to write to."""
     path: tuple[str, ...] = ()
-    """A source's file or folder, as SOURCE=PATH if there are several sources. Default: from the hub."""
+    """A source's file or folder, as NAME=PATH if there are several sources or parts. Default: from the hub."""
     test_path: str | None = None
     """For gsm8k, its test problems: by default a tenth of --path, or the hub's without one. For words, SVAMP."""
     exclude: tuple[str, ...] = ()
@@ -54,6 +55,8 @@ class Config(Preset, Writing, Splitting):
     """The model whose tokens --ratio counts. Default: a token a byte."""
     max_new_tokens: int = 16384
     """The teacher's longest reply."""
+    think_budget: int | None = None
+    """After this many tokens of the teacher's thought, close it and let the answer follow."""
     cache: str | None = None
     """The file that keeps the teacher's replies. Runs can share it. Default: OUT/teacher.sqlite."""
     dtype: Precision = "auto"
@@ -62,6 +65,7 @@ class Config(Preset, Writing, Splitting):
     def __post_init__(self) -> None:
         require_positive(self, "sft_size", "prompts_size", "test_size", "max_per_prompt")
         require_positive(self, "teacher_batch", "max_new_tokens", "ratio")
+        require(not (self.think_budget and self.url), "with --url, put the server's own thinking budget in --request")
         known = [*WHOLE, *public.TRAINING, *benchmarks.HUB]
         require(self.source and set(self.source) <= set(known), f"--source takes {', '.join(known)}")
         for name in set(self.source) & set(WHOLE):
@@ -82,11 +86,11 @@ class Config(Preset, Writing, Splitting):
 
     @property
     def paths(self) -> dict[str, str | None]:
-        paths: dict[str, str | None] = dict.fromkeys(self.source)
+        paths: dict[str, str | None] = dict.fromkeys(PARTS.get(self.source[0], self.source))
         for entry in self.path:
             name, _, path = entry.partition("=")
             if name not in paths or not path:
-                require(len(paths) == 1, f"with several sources, give each path as SOURCE=PATH, not {entry}")
+                require(len(paths) == 1, f"give each path as SOURCE=PATH, for {' or '.join(paths)}, not {entry}")
                 name, path = self.source[0], entry
             require(paths[name] is None, f"{name} takes one path, which may be a folder")
             paths[name] = path
@@ -135,7 +139,10 @@ def prompt_rows(name: str, problems: list[Problem]) -> list[Row]:
 
 
 def from_problems(config: Config, draft: Path) -> Files:
-    [(name, path)], rng = config.paths.items(), random.Random(config.seed)
+    [name], rng = config.source, random.Random(config.seed)
+    if name == "assorted":
+        return {**assorted.read(config.paths, config.prompts_size or 240, config.test_size or 120, rng)}
+    path = config.paths[name]
     if name not in sources.TASKS:
         whole = words.read(path, config.test_path) if name == "words" else sources.gsm8k(path, config.test_path, rng)
         sft, prompts, test = (
@@ -183,11 +190,8 @@ def from_public(config: Config, draft: Path) -> Files:
     tested = Tests(chain(*tests().values(), *(read_rows(path, prompt_row) for path in config.exclude)))
     for keys in list(tested.runs):  # of another set's chat, the last turn alone is enough
         tested.add(keys[-1:])
-    teacher = (
-        Teacher(config.teacher, config, cache, config.max_new_tokens, config.seed, config.dtype)
-        if config.teacher
-        else None
-    )
+    limits = Sampling(max_new_tokens=config.max_new_tokens, think_budget=config.think_budget, seed=config.seed)
+    teacher = Teacher(config.teacher, config, cache, replace(limits, dtype=config.dtype)) if config.teacher else None
     splitter = Splitter(training, tested, teacher, config)
 
     def pairs() -> Iterator[BothModes]:

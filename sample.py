@@ -58,17 +58,16 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from model import LanguageModel
-from ops.attention import packed_attention
 from ops.cache import PAGE
 from ops.draw import draw, exact_logits, log_odds_against
 from ops.graphs import Graphs, padded
-from ops.packing import flatten
+from ops.prefill import Entry, Lenders, prefill
 from runtime import journal, ranks
 from runtime.device import compute_dtype
 from runtime.files import digest
 from runtime.outputs import Output, file_output
 from text.chats import END_THINK, Message, prompt_row
-from text.prompts import Prompt, Sample, Sequence, encode_prompts, hands
+from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 from weights.frozen import PREFILL_TOKENS, cache_for, compile_blocks, frozen_copy
@@ -111,7 +110,8 @@ class Sampler:
     def start(self, prompt: Prompt, key: str, settings: Sampling) -> Sequence:
         limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, self.config.context)
         forced = self.chat.switch.shared if self.chat.switch and prompt.choice else prompt.opening
-        return Sequence(prompt, random.Random(f"{settings.seed} {key}"), list(prompt.ids), limit, forced)
+        rng, closing = random.Random(f"{settings.seed} {key}"), closing_places(prompt, self.chat, settings.think_budget)
+        return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), closing.start)
 
 
 def load(model: str, dtype: str = "auto") -> Sampler:
@@ -137,8 +137,8 @@ class Engine:
     def run(self) -> Iterator[list[Sequence]]:
         """After each step or burst of steps, yields the sequences that grew."""
         while self.waiting or self.running:
-            if batch := self.admit():
-                hidden, tokens = self.prefill(batch)
+            if admitted := self.admit():
+                batch, (hidden, tokens) = list(admitted), self.prefill(admitted)
                 self.running += batch
             else:
                 steps = self.make_room()
@@ -146,26 +146,26 @@ class Engine:
                 hidden, tokens = self.decode(batch, steps)
             self.choose_modes(batch, hidden)
             for sequence, drawn in zip(batch, tokens, strict=False):
-                sequence.extend(drawn, self.chat.stop_ids)
+                sequence.extend(drawn, self.chat)
                 if sequence.done:
                     self.cache.release(sequence.pages)
             self.running = [sequence for sequence in self.running if not sequence.done]
             yield batch
 
-    def admit(self) -> list[Sequence]:
+    def admit(self) -> dict[Sequence, Entry]:
         """Take sequences from the queue while they fit, leaving each running one a page to grow into."""
-        admitted: list[Sequence] = []
+        admitted: dict[Sequence, Entry] = {}
         tokens, room = 0, self.settings.max_batch - len(self.running)
-        if room < self.settings.max_batch // 8:  # a prefill stalls the batch, so wait until it is worth it
+        if not self.waiting or room < max(1, self.settings.max_batch // 8):  # a prefill stalls the batch
             return admitted
+        lenders = Lenders(Entry(sequence.ids[:-1], sequence.pages) for sequence in self.running)
         while self.waiting and tokens < PREFILL_TOKENS and len(admitted) < room:
             sequence, spare = self.waiting[0], len(self.running) + len(admitted)
-            twin = admitted and admitted[-1].ids == sequence.ids  # replies to one prompt share its full pages
-            shared = admitted[-1].pages[: len(sequence.ids) // PAGE] if twin else []
+            shared, borrowed = lenders.loan(sequence.ids)
             if not self.cache.grow(sequence.pages, len(sequence.ids), spare, shared):
                 break
-            admitted.append(self.waiting.popleft())
-            tokens += len(sequence.ids) - PAGE * len(shared)
+            admitted[self.waiting.popleft()] = lenders.add(Entry(sequence.ids, sequence.pages, borrowed))
+            tokens += admitted[sequence].cost
         return admitted
 
     def make_room(self) -> int:
@@ -184,29 +184,11 @@ class Engine:
                     break
         return steps
 
-    def prefill(self, batch: list[Sequence]) -> tuple[Tensor, list[list[int]]]:
-        """Cache whole sequences, and return their last hidden states and next tokens. Equal ones run once."""
-        keys = [tuple(sequence.ids) for sequence in batch]
-        distinct = {ids: index for index, ids in enumerate(sorted(dict.fromkeys(keys), key=len))}
-        which = [distinct[ids] for ids in keys]
-        lengths = [len(ids) for ids in distinct]
-        tokens, positions, ends = flatten(list(distinct), self.device)
-        starts = np.cumsum([0, *lengths])
-        rows = np.concatenate([np.arange(starts[index], starts[index + 1]) for index in which])
-        slots = np.concatenate(
-            [(PAGE * np.array(s.pages)[:, None] + np.arange(PAGE)).ravel()[: len(s.ids)] for s in batch]
-        )
-        slots, first = np.unique(slots, return_index=True)  # each place in the cache, and a row that computes it
-        pages, offsets, sources = torch.tensor(np.array([slots // PAGE, slots % PAGE, rows[first]])).to(self.device)
-        attention = packed_attention(lengths, self.device)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache.write(layer, pages, offsets, k[sources], v[sources])
-            return attention(layer, q, k, v)
-
-        hidden = self.model.model(tokens, positions, attend)[ends]
-        drawn = self.draw(self.model.logits(hidden)[which], self.uniforms(batch, 1, len(batch))[0])
-        return hidden[which], drawn[:, None].tolist()
+    def prefill(self, admitted: dict[Sequence, Entry]) -> tuple[Tensor, list[list[int]]]:
+        """Cache whole sequences, and return their last hidden states and next tokens."""
+        hidden = prefill(self.model.model, self.cache, list(admitted.values()))
+        drawn = self.draw(self.model.logits(hidden), self.uniforms(list(admitted), 1, len(admitted))[0])
+        return hidden, drawn[:, None].tolist()
 
     def decode(self, batch: list[Sequence], steps: int) -> tuple[Tensor, list[list[int]]]:
         """The last hidden states, and each sequence's next few tokens. They go back in without leaving the device."""
@@ -260,11 +242,11 @@ class Engine:
                     if choice.thinks(think_logit, 1 - sequence.rng.random(), self.settings.temperature)
                     else "direct"
                 )
-                sequence.forced = switch.opening(mode)
+                sequence.forced = switch.opening(mode)[len(switch.shared) :]
             if mode == "think" and switch.think == switch.shared:  # no token says "think", so ban those that do not
                 own_logits[self.chat.no_thought_ids] = -math.inf
                 first = self.draw(own_logits[None], self.uniforms([sequence], 1, 1)[0])
-                sequence.forced = switch.shared + first.tolist()
+                sequence.forced = first.tolist()
 
 
 def sample(
@@ -282,8 +264,11 @@ def sample(
                     yield numbers[sequence], (sequence.fields(sampler.chat), np.array(sequence.ids, dtype=np.int32))
         torch.cuda.empty_cache()  # else optimiser state would settle in the cache's block and pin all of it
 
-    results = journal.share(work, hands(prompts, k), saved)
-    return [Sample.of(prompts[job // k], job % k, fields, ids) for job, (fields, ids) in enumerate(results)]
+    results, samples = journal.share(work, job_groups(prompts, k), saved), []
+    for job, (fields, ids) in enumerate(results):
+        closing = closing_places(prompts[job // k], sampler.chat, settings.think_budget)
+        samples.append(Sample.of(prompts[job // k], job % k, fields, ids, closing))
+    return samples
 
 
 def log_odds(sampler: Sampler, prompts: list[Prompt], settings: Sampling) -> list[float]:
@@ -292,7 +277,7 @@ def log_odds(sampler: Sampler, prompts: list[Prompt], settings: Sampling) -> lis
     at_switch = [replace(prompt, opening=sampler.chat.switch.shared) for prompt in prompts]
     return [
         reply.row["think_logit"]
-        for reply in sample(sampler, at_switch, replace(settings.sampling(1), max_new_tokens=1))
+        for reply in sample(sampler, at_switch, replace(settings.sampling(1), max_new_tokens=1, think_budget=None))
     ]
 
 

@@ -18,7 +18,10 @@ from text.rows import Row
 from weights import checkpoint
 
 Request = tuple[list[Message], int]  # a prompt, and a number that tells its copies apart
-QWEN3 = {"think": Sampling(temperature=0.6, top_p=0.95, top_k=20), "direct": Sampling(top_p=0.8, top_k=20)}
+QWEN3: dict[str, Row] = {
+    "think": {"temperature": 0.6, "top_p": 0.95, "top_k": 20},
+    "direct": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+}
 REFUSALS = (400, 413, 422)
 LABEL = "{request}\n\n---\nDo not answer the request above. Name its domain, as one of these and nothing else: {names}"
 
@@ -38,19 +41,13 @@ class Teacher:
     name: str
     server: Server
     cache: Path
-    max_new_tokens: int
-    seed: int
-    dtype: str
+    settings: Sampling
 
     def __post_init__(self) -> None:
         self.client = Client(self.server, self.name, Store(self.cache)) if self.server.url else None
         if client := self.client:
-            trial = request(
-                client,
-                [{"role": "user", "content": "Say yes."}],
-                "direct",
-                replace(QWEN3["direct"], max_new_tokens=self.max_new_tokens),
-            )
+            chat = [{"role": "user", "content": "Say yes."}]
+            trial = request(client, chat, "direct", replace(self.settings, **QWEN3["direct"]))
             ranks.once(lambda: client.probe("teacher", trial))
 
     @cached_property
@@ -59,12 +56,13 @@ class Teacher:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return Sampler(self.source, self.dtype)
+        return Sampler(self.source, self.settings.dtype)
 
     def replies(self, jobs: list[Request], mode: Mode, settings: Sampling | None = None) -> list[Completion]:
         """By default with the settings that Qwen advises for each mode."""
-        settings = settings or replace(QWEN3[mode], max_new_tokens=self.max_new_tokens, seed=self.seed)
-        origin = self.name, self.server.request, mode, settings.temperature, settings.max_new_tokens, settings.seed
+        settings = settings or replace(self.settings, **QWEN3[mode])
+        limits = [settings.max_new_tokens, *([settings.think_budget] if settings.think_budget else [])]
+        origin = self.name, self.server.request, mode, settings.temperature, *limits, settings.seed
         keys = [key_of(*origin, *job) for job in jobs]
         chats = {key: messages for key, (messages, _) in zip(keys, jobs, strict=True)}
         if client := self.client:

@@ -23,26 +23,34 @@ def flash_attention() -> Callable[..., Any]:
     return partial(varlen_attn, window_size=(-1, 0), **grouped)  # causal
 
 
-def packed_attention(lengths: list[int], device: torch.device) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
-    """The model's `attend` for sequences of these lengths laid end to end, each blind to the others."""
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-    longest = max(lengths)
+def packed_attention(
+    lengths: list[int], device: torch.device, skipped: list[int] | None = None
+) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+    """The model's `attend` for sequences of these lengths laid end to end, each blind to the others.
 
-    runs = [(len(list(equal)), length) for length, equal in groupby(lengths)]  # neighbours of one length are a batch
+    Each one's first `skipped` tokens have keys and values, but no queries.
+    """
+    queries = [length - count for length, count in zip(lengths, skipped, strict=True)] if skipped else lengths
+    bounds = [torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device) for sizes in (queries, lengths)]
+    # Neighbours of one shape are a batch.
+    runs = [(len(list(equal)), *shape) for shape, equal in groupby(zip(queries, lengths, strict=True))]
 
     def run_by_run(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        wide = (x.float() if x.is_cpu else x for x in (q, k, v))  # in which a CPU's backward pass is faster
+        wide = torch.float32 if q.is_cpu else q.dtype  # in which a CPU's backward pass is faster
+        q_runs = q.to(wide).split([count * asking for count, asking, _ in runs])
+        kv_runs = (x.to(wide).split([count * length for count, _, length in runs]) for x in (k, v))
         outputs = []
-        for shape, *qkv in zip(runs, *(x.split([count * length for count, length in runs]) for x in wide), strict=True):
-            a, b, c = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)  # [count, heads, length, head_dim]
-            output = F.scaled_dot_product_attention(a, b, c, is_causal=True, enable_gqa=True)
+        for (count, asking, length), *qkv in zip(runs, q_runs, *kv_runs, strict=True):
+            a, b, c = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)  # [count, heads, tokens, head_dim]
+            mask = None if asking == length else q.new_ones(asking, length, dtype=torch.bool).tril(length - asking)
+            output = F.scaled_dot_product_attention(a, b, c, mask, is_causal=mask is None, enable_gqa=True)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def flash(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.dtype == torch.float32:  # which flash attention does not take
             return run_by_run(layer, q, k, v)
-        return flash_attention()(q, k, v, bounds, bounds, longest, longest)
+        return flash_attention()(q, k, v, *bounds, max(queries), max(lengths))  # it aligns the last query and key
 
     return run_by_run if device.type == "cpu" else flash
 

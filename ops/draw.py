@@ -16,14 +16,34 @@ def locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return index, (1 - (cumulative.gather(1, index) - target) / masses.gather(1, index)).clamp_(1e-7, 1)
 
 
+def candidates(masses: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    """Each row's masses in falling order, and their ids, as far as they could lie in the nucleus.
+
+    The tokens under (1 - top_p) / vocabulary hold less than 1 - top_p between them, so a CPU sorts only the others.
+    A GPU sorts them all, since a CUDA graph needs shapes that do not depend on the values.
+    """
+    if not masses.is_cpu:
+        return masses.sort(descending=True, stable=True)
+    rows, ids = (masses >= (1 - top_p) / masses.shape[1]).nonzero().T.contiguous()
+    places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
+    shape = len(masses), int(places.max()) + 1
+    kept, order = (
+        masses.new_zeros(shape).index_put_((rows, places), masses[rows, ids]).sort(descending=True, stable=True)
+    )
+    return kept, ids.new_zeros(shape).index_put_((rows, places), ids).gather(1, order)
+
+
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Tensor:
     """One token a row, found where a number in (0, 1] falls in the cumulative distribution."""
     if temperature < 1e-6:
         return logits.argmax(1)
-    shares = uniforms[:, None]
+    shares, top_k = uniforms[:, None], top_k if top_k < logits.shape[1] else 0
     if top_k or top_p < 1:
-        logits, ids = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+        if top_k:
+            logits, ids = logits.topk(top_k)
         masses = (logits.float() / temperature).softmax(1)
+        if not top_k:
+            masses, ids = candidates(masses, top_p)
         masses *= masses.cumsum(1) - masses < top_p
         return ids.gather(1, locate(masses, shares)[0])[:, 0]
 

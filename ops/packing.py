@@ -2,12 +2,17 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ops.attention import packed_attention
+
+WORTH_SHARING = 24  # tokens. A shorter common prefix saves less than it costs to keep track of
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,13 +21,19 @@ class Example:
 
     ids: np.ndarray
     prompt_length: int
+    unscored: range = range(0)  # the places of tokens that a thinking budget wrote
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def reply_length(self) -> int:
-        return len(self.ids) - self.prompt_length
+        return len(self.ids) - self.prompt_length - len(self.unscored)
+
+    @property
+    def scored(self) -> np.ndarray:
+        """The places of the reply's own tokens."""
+        return np.delete(np.arange(len(self.ids)), self.unscored)[self.prompt_length :]
 
 
 def pack(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
@@ -44,36 +55,70 @@ def pack(lengths: Sequence[int], budget: int, multiple: int = 1) -> list[list[in
     return [indices for _, indices in sorted(bins, reverse=True)]
 
 
+def joined(parts: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Tensor:
+    return torch.tensor(np.concatenate(parts)).to(device).long()
+
+
 def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The tokens end to end, each one's position in its sequence, and the row where each sequence ends."""
-    tokens = np.concatenate(sequences)
-    positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
-    ends = np.cumsum([len(sequence) for sequence in sequences]) - 1
-    return torch.tensor(tokens).to(device).long(), torch.tensor(positions).to(device), torch.tensor(ends).to(device)
+    lengths = [len(sequence) for sequence in sequences]
+    positions = joined([np.arange(length) for length in lengths], device)
+    return joined(sequences, device), positions, joined([np.cumsum(lengths) - 1], device)
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Examples end to end, where a repeated prompt need not be computed again."""
+    """The model's inputs for some examples, and the row that predicts each of their reply tokens."""
 
-    sequences: list[np.ndarray]  # what attention sees of each example
-    distinct: np.ndarray  # the rows to compute
-    copies: np.ndarray  # counting among those: the one that stands for each row
-    scored: np.ndarray  # and the one that predicts each reply token
+    tokens: Tensor
+    positions: Tensor
+    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
+    scored: Tensor
 
 
-def lay_out(examples: Sequence[Example], every_token: bool = False) -> Layout:
-    """A last token predicts nothing, so it is left out, unless `every_token` must run, and as often as it occurs."""
+def borrowing(examples: Sequence[Example]) -> dict[int, tuple[int, int]]:
+    """For an example whose prompt begins as another's does: that one's number, and how many tokens they share."""
+    prompts = [example.ids[: example.prompt_length].tolist() for example in examples]
+    loans = {}
+    for lender, borrower in pairwise(sorted(range(len(prompts)), key=prompts.__getitem__)):
+        count = common_prefix(prompts[lender], prompts[borrower])
+        if count >= min(WORTH_SHARING, len(prompts[borrower])):
+            loans[borrower] = lender, count
+    return loans
+
+
+def lay_out(examples: Sequence[Example], device: torch.device, every_token: bool = False) -> Layout:
+    """Examples end to end. What their prompts share runs once, and only attention sees a copy for each.
+
+    A last token predicts nothing, so it is left out. With `every_token`, all run, as often as they occur.
+    """
     sequences = [example.ids if every_token else example.ids[:-1] for example in examples]
-    starts: dict[bytes, int] = {}
-    origins, predicts, start = [], [], 0
-    for example, ids in zip(examples, sequences, strict=True):
-        first = starts.setdefault(example.ids[: example.prompt_length].tobytes(), start)
-        positions = np.arange(len(ids))
-        origins.append(positions + np.where(positions < example.prompt_length, first, start))
-        predicts.append(start + positions[example.prompt_length - 1 : len(example) - 1])
-        start += len(ids)
-    distinct, copies = np.unique(np.concatenate(origins), return_inverse=True)
-    if every_token or len(distinct) > 0.95 * len(copies):  # too little saved to pay for the copying
-        distinct = copies = np.arange(len(copies))
-    return Layout(sequences, distinct, copies, copies[np.concatenate(predicts)])
+    lengths, loans = [len(ids) for ids in sequences], {} if every_token else borrowing(examples)
+    if sum(count for _, count in loans.values()) < 0.05 * sum(lengths):  # too little saved to pay for the copying
+        loans = {}
+    skipped = [loans[number][1] if number in loans else 0 for number in range(len(examples))]
+
+    # For each token of each example, the row that computes it. Lenders come before their borrowers in `loans`.
+    ends = np.cumsum(np.subtract(lengths, skipped))
+    rows = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
+    for borrower, (lender, count) in loans.items():
+        rows[borrower][:count] = rows[lender][:count]
+
+    own = [number for number, length in enumerate(lengths) if skipped[number] < length]
+    attention = packed_attention([lengths[n] for n in own], device, [skipped[n] for n in own])
+    seen = joined([rows[n] for n in own], device)
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attention(layer, q, k.index_select(0, seen), v.index_select(0, seen))
+
+    return Layout(
+        joined([sequences[n][skipped[n] :] for n in own], device),
+        joined([np.arange(skipped[n], lengths[n]) for n in own], device),
+        attend if loans else attention,
+        joined([its[example.scored - 1] for its, example in zip(rows, examples, strict=True)], device),
+    )

@@ -58,13 +58,13 @@ def read(journal: Path) -> dict[int, Any]:
     return done
 
 
-def share(work: Callable[[list[int]], Iterable[tuple[int, Any]]], hands: list[int], journal: Path | None) -> list[Any]:
+def share(work: Callable[[list[int]], Iterable[tuple[int, Any]]], groups: list[int], journal: Path | None) -> list[Any]:
     """The results of numbered jobs, in order, on every rank. `work` yields those of its own jobs, in any order.
 
-    `hands` has a number for each job. Jobs with the same number stay together, and hands go to the ranks in turn.
+    `groups` has a number for each job. Jobs with the same number stay together, and groups go to the ranks in turn.
     """
     done = ranks.once(lambda: read(journal)) if journal else {}
-    jobs = [job for job, hand in enumerate(hands) if hand % ranks.size() == ranks.rank() and job not in done]
+    jobs = [job for job, group in enumerate(groups) if group % ranks.size() == ranks.rank() and job not in done]
 
     def mine() -> dict[int, Any]:
         if not (jobs and journal):
@@ -80,4 +80,4 @@ def share(work: Callable[[list[int]], Iterable[tuple[int, Any]]], hands: list[in
 
     for results in ranks.everywhere(mine):
         done |= results
-    return [done[job] for job in range(len(hands))]
+    return [done[job] for job in range(len(groups))]

@@ -50,6 +50,8 @@ class Sampling(Computing):
     """Draw from this many of the likeliest tokens; 0 means all."""
     max_new_tokens: int = 16384
     """A reply is cut off here, or at the model's context limit."""
+    think_budget: int | None = None
+    """After this many tokens of thought, close it and let the answer follow. Both count towards --max-new-tokens."""
     max_batch: int = 256
     """Sequences decoded at once on each rank."""
     cache_tokens: int | None = None
@@ -60,7 +62,8 @@ class Sampling(Computing):
     """Decides every random draw."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "k", "top_p", "max_new_tokens", "max_batch", "cache_tokens")
+        require_positive(self, "k", "top_p", "max_new_tokens", "think_budget", "max_batch", "cache_tokens")
+        require((self.think_budget or 0) < self.max_new_tokens, "--think-budget must be less than --max-new-tokens")
         require(self.temperature >= 0 and self.top_k >= 0, "--temperature and --top-k cannot be negative")
         require(self.top_p <= 1, "--top-p cannot be more than 1")
 

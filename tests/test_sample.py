@@ -35,7 +35,7 @@ from ops.draw import draw
 from runtime.log import UserError
 from runtime.settings import Sampling
 from sample import Engine, Sampler
-from text.prompts import Prompt, hands, in_both_modes
+from text.prompts import Prompt, in_both_modes, job_groups
 from text.template import Switch
 from training import sharding
 from training.batches import reply_logprobs
@@ -226,7 +226,7 @@ def test_a_cpus_cache_takes_memory_only_as_it_is_used():
 def test_balanced_replies_with_heavy_tailed_lengths_load_eight_ranks_alike(k, count):
     """A round of the paper's size. A thought's length is log-normal, with half of its variance due to the prompt."""
     prompts = in_both_modes([Prompt({}, "auto", [], [])] * count, Switch("bare", [1], [2]), k // 2)
-    owners, spreads = np.array(hands(prompts, k // 2)) % 8, []
+    owners, spreads = np.array(job_groups(prompts, k // 2)) % 8, []
     thinks = np.repeat([prompt.mode == "think" for prompt in prompts], k // 2)
     for rng in map(np.random.default_rng, range(50)):
         noise = rng.normal(size=count).repeat(k) + rng.normal(size=count * k)
@@ -240,8 +240,8 @@ def test_balanced_replies_with_heavy_tailed_lengths_load_eight_ranks_alike(k, co
 def test_padding_rows_touch_only_the_spare_page(hybrid, model):
     [prompt] = prompts_of([{"prompt": "a"}], hybrid, "auto")
     engine = Engine(model, [model.start(prompt, "", Sampling())], Sampling())
-    [sequence] = engine.admit()
-    expected, _ = engine.prefill([sequence])
+    [sequence] = admitted = engine.admit()
+    expected, _ = engine.prefill(admitted)
     state = torch.zeros(4, 2 + len(sequence.pages) + 3, dtype=torch.long)  # as decode pads them
     state[0, : 2 + len(sequence.pages)] = torch.tensor([sequence.ids[-1], len(sequence.ids) - 1, *sequence.pages])
     torch.testing.assert_close(engine.step(state, torch.ones(4))[0][:1], expected, atol=1e-4, rtol=0)
@@ -254,7 +254,7 @@ def test_a_file_keeps_its_order_and_fields_and_gets_the_mode_asked_for(mode, tra
     command(sample, model=trained / "sft", data=data, out=tmp_path / "out.jsonl", k=2, mode=mode, temperature=0)
     out = read_rows(tmp_path / "out.jsonl")
     added = {"sample", "mode", "think_logit", "p_think", "thought", "response", "tokens", "finish", "format_error"}
-    added |= {"thought_tokens", "opening_tokens", "asked"}
+    added |= {"thought_tokens", "opening_tokens", "asked", "budgeted"}
     assert [{key: row[key] for key in row.keys() - added} for row in out] == [rows[0], rows[0], rows[1], rows[1]]
     assert all(added < row.keys() and row["mode"] == mode and row["response"].isdigit() for row in out)
 

@@ -30,9 +30,11 @@ class Sequence:
     rng: random.Random  # its own stream, so its batch cannot change its reply
     ids: list[int]  # the prompt and the reply so far
     limit: int  # the length at which it is cut off
-    forced: list[int]  # the reply's first tokens, whatever is drawn
+    forced: list[int]  # its next tokens, whatever is drawn
+    deadline: int = 0  # the length at which a thinking budget closes the thought
     pages: list[int] = field(default_factory=list)  # of the cache
     think_logit: float | None = None
+    budgeted: bool = False
     done: bool = False
 
     @property
@@ -45,16 +47,18 @@ class Sequence:
 
     def free_steps(self, shared: int) -> int:
         """How many tokens it can draw in a row with no help from the host, if its switch follows `shared` tokens."""
-        opening = len(self.ids) - len(self.prompt.ids) < max(len(self.forced), shared + 1)
-        return 1 if opening else self.limit - len(self.ids)
+        if self.forced or len(self.ids) - len(self.prompt.ids) <= shared:
+            return 1
+        return min(stop for stop in (self.limit, self.deadline) if stop > len(self.ids)) - len(self.ids)
 
-    def extend(self, drawn: list[int], stop_ids: list[int]) -> None:
+    def extend(self, drawn: list[int], chat: Chat) -> None:
         for token in drawn:
-            position = len(self.ids) - len(self.prompt.ids)
-            self.ids.append(self.forced[position] if position < len(self.forced) else token)
-            self.done = self.ids[-1] in stop_ids or len(self.ids) == self.limit
+            self.ids.append(self.forced.pop(0) if self.forced else token)
+            self.done = self.ids[-1] in chat.stop_ids or len(self.ids) == self.limit
             if self.done:
                 break
+            if len(self.ids) == self.deadline and chat.is_thinking(self.reply):
+                self.forced, self.budgeted = chat.newline + chat.closing, True
 
     def fields(self, chat: Chat) -> Row:
         """What a samples file says of the reply."""
@@ -65,6 +69,7 @@ class Sequence:
             "tokens": len(self.reply) - len(prompt.opening),
             "opening_tokens": len(prompt.opening),
             **vars(chat.parse(self.reply, prompt.mode)),
+            "budgeted": self.budgeted,
             "asked": None if prompt.mode == "auto" else prompt.mode,
         }
 
@@ -75,9 +80,10 @@ class Sample:
     example: Example  # the ids that were sampled, which their text might not encode back to
 
     @staticmethod
-    def of(prompt: Prompt, number: int, fields: Row, ids: np.ndarray | list[int]) -> "Sample":
+    def of(prompt: Prompt, number: int, fields: Row, ids: np.ndarray | list[int], closing: range) -> "Sample":
         row = prompt.row | {"sample": prompt.first_sample + number} | fields
-        return Sample(row, Example(np.asarray(ids, dtype=np.int32), len(prompt.ids)))
+        unscored = range(closing.start, min(closing.stop, len(ids))) if fields.get("budgeted") else range(0)
+        return Sample(row, Example(np.asarray(ids, dtype=np.int32), len(prompt.ids), unscored))
 
     @property
     def thinks(self) -> bool:
@@ -86,6 +92,14 @@ class Sample:
 
 def sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(min(-x, 700)))  # exp overflows soon after 700
+
+
+def closing_places(prompt: Prompt, chat: Chat, budget: int | None) -> range:
+    """Where the tokens go that close a thought which has used up its budget."""
+    if not budget or chat.end_think_id is None:
+        return range(0)
+    start = len(prompt.ids) + (len(chat.switch.think) if chat.switch else 1) + budget
+    return range(start, start + len(chat.newline + chat.closing))
 
 
 def encode_prompts(rows: list[Row], chat: Chat, context: int, mode: Mode, path: str | None = None) -> list[Prompt]:
@@ -108,11 +122,11 @@ def in_both_modes(prompts: list[Prompt], switch: Switch, k: int) -> list[Prompt]
     ]
 
 
-def hands(prompts: list[Prompt], k: int) -> list[int]:
-    """Which replies go to one rank together: two to the same row, which share a prefill.
+def job_groups(prompts: list[Prompt], k: int) -> list[int]:
+    """Which replies go to one rank together: a few to the same row, which share a prefill.
 
-    If the row is sampled in both modes, they are one of each, so that no rank gets more than its share of thoughts.
+    If the row is sampled in both modes, each group has one thought, so that no rank gets more than its share of them.
     """
     per_row = k + max(prompt.first_sample for prompt in prompts)
-    parts = math.ceil(per_row / 2)
+    parts = k if per_row > k else math.ceil(k / 2)
     return [job // per_row * parts + job % per_row % parts for job in range(k * len(prompts))]

@@ -20,7 +20,7 @@ from text.chats import (
 )
 from text.rows import Row, grouped, read_rows, whole
 
-KEPT = ("sample", "think_logit", "p_think", "thought_tokens", "opening_tokens", "asked", "dpo_round")
+KEPT = ("sample", "think_logit", "p_think", "thought_tokens", "opening_tokens", "asked", "budgeted", "dpo_round")
 
 
 def reply_fields(row: Row) -> Row:

@@ -152,9 +152,11 @@ class Chat:
         return self.encode(self._text(messages, **options))
 
     def _prompt(self, messages: list[Message], mode: Mode) -> tuple[list[int], list[int]]:
-        """What the template writes in this mode, split before its last run of think tags and blank space."""
         options = {} if mode == "auto" else {"enable_thinking": mode == "think"}
-        ids = self.render(messages, add_generation_prompt=True, **options)
+        return self._split(self.render(messages, add_generation_prompt=True, **options))
+
+    def _split(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """A prompt, and the opening of the reply that it ends in: its last run of think tags and blank space."""
         require(ids, "the model's chat template gave an empty prompt")
         cut = len(ids)
         for index in reversed(range(len(ids))):
@@ -170,12 +172,10 @@ class Chat:
         if not self.template or None in (self.think_id, self.end_think_id):
             return None
         modes: list[Mode] = ["auto", "think", "direct"]
-        prompts, (auto, think, direct) = zip(
-            *(self._prompt([{"role": "user", "content": "?"}], mode) for mode in modes), strict=True
-        )
+        auto, think, direct = (self._prompt([{"role": "user", "content": "?"}], mode)[1] for mode in modes)
         if self.think_id in auto and self.end_think_id not in auto:
             return Switch("inside", [], [self.end_think_id])
-        if auto or self.end_think_id not in direct or not prompts[0] == prompts[1] == prompts[2]:
+        if auto or self.end_think_id not in direct:
             return None
         if direct == [self.end_think_id]:
             return Switch("bare", [self.think_id], direct)
@@ -192,25 +192,50 @@ class Chat:
         texts = self.tokenizer.decode_batch([[id] for id in range(self.vocab_size)])
         return sorted({id for id, text in enumerate(texts) if not text.strip()} | self.tags | set(self.stop_ids))
 
+    @cached_property
+    def newline(self) -> list[int]:
+        """What stands between a thought and its </think>."""
+        return [] if self.switch and self.switch.form == "bare" else self.encode("\n")
+
+    @cached_property
+    def closing(self) -> list[int]:
+        """From </think> up to the answer."""
+        if self.switch and self.switch.form != "inside":
+            return self.switch.direct[self.switch.direct.index(self.end_think_id) :]
+        return [self.end_think_id, *self.encode("\n\n")]
+
+    def _opened(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """A hybrid's prompt, and any opening that the template adds, as SmolLM3's does after a /no_think."""
+        return (ids, []) if self.switch and self.switch.form == "inside" else self._split(ids)
+
     def prompt(self, messages: list[Message], mode: Mode = "auto") -> tuple[list[int], list[int]]:
-        """The prompt's ids, and the opening of the reply that this mode fixes."""
-        if self.switch:
-            return self.render(messages, add_generation_prompt=True), self.switch.opening(mode)
-        return self._prompt(messages, mode)
+        """The prompt's ids, and the opening of the reply. A hybrid sees the template's default prompt in any mode."""
+        if not self.switch:
+            return self._prompt(messages, mode)
+        ids, opening = self._opened(self.render(messages, add_generation_prompt=True))
+        return ids, opening if mode == "auto" else self.switch.opening(mode)
 
     def examples(self, batch: list[Demonstration]) -> Iterator[tuple[list[int], list[int]]]:
         """The ids of each one's prompt and reply, for a template with a switch."""
-        switch = self.switch
+        switch, newline = self.switch, self.decode(self.newline)
         assert switch
-        newline = "" if switch.form == "bare" else "\n"
-        close = [self.end_think_id, *self.encode(2 * newline)]
-        direct = close if switch.form == "inside" else switch.direct
+        direct = self.closing if switch.form == "inside" else switch.direct
         prompts = self.encode_batch([self._text(row.messages, add_generation_prompt=True) for row in batch])
         thoughts = self.encode_batch([row.thought and row.thought + newline for row in batch])
         answers = self.encode_batch([row.answer for row in batch])
         for prompt, thought, answer in zip(prompts, thoughts, answers, strict=True):
-            start = [*switch.think, *thought, *close] if thought else direct
-            yield prompt, [*start, *answer, self.stop_ids[0]]
+            start = [*switch.think, *thought, *self.closing] if thought else direct
+            yield self._opened(prompt)[0], [*start, *answer, self.stop_ids[0]]
+
+    def is_thinking(self, ids: list[int]) -> bool:
+        """Is this reply (opening included) in the middle of a thought?"""
+        opened = ids[0] == self.think_id or (self.switch is not None and self.switch.form == "inside")
+        return opened and self.end_think_id not in ids and bool(self.visible(ids))
+
+    def user_turn(self, messages: list[Message]) -> list[int]:
+        """The prompt up to the text of its last turn, from where the model can write that turn itself."""
+        blank = uuid.uuid4().hex
+        return self.encode(self._text([*messages[:-1], {"role": "user", "content": blank}]).partition(blank)[0])
 
     def visible(self, ids: list[int]) -> list[int]:
         """What to show of a reply as it grows: all of it, less the opening of a direct one."""

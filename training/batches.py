@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from model import Record
-from ops.attention import packed_attention
-from ops.packing import Example, flatten, lay_out, pack
+from ops.packing import Example, joined, lay_out, pack
 from runtime import ranks
 from runtime.device import device, now
 
@@ -35,22 +34,11 @@ def reply_logprobs(
 ) -> Tensor:
     """The log-prob of every reply token of the examples, end to end, from one packed forward pass.
 
-    A prompt that several share, as a pair's halves do, runs once, and only attention sees a copy for each.
     To `record` the load on experts, every token runs.
     """
-    layout = lay_out(examples, every_token=record is not None)
-    tokens, positions, _ = flatten(layout.sequences, device())
-    targets, _, _ = flatten([example.ids[example.prompt_length :] for example in examples], device())
-    distinct, copies, scored = (
-        torch.tensor(rows).to(device()) for rows in (layout.distinct, layout.copies, layout.scored)
-    )
-    attention = packed_attention([len(ids) for ids in layout.sequences], device())
-
-    def attend(layer: int, *qkv: Tensor) -> Tensor:
-        return attention(layer, *(x.index_select(0, copies) for x in qkv)).index_select(0, distinct)
-
-    chosen = attend if len(distinct) < len(tokens) else attention
-    return model(tokens[distinct], positions[distinct], chosen, scored, targets, record, temperature)
+    layout = lay_out(examples, device(), every_token=record is not None)
+    targets = joined([example.ids[example.scored] for example in examples], device())
+    return model(layout.tokens, layout.positions, layout.attend, layout.scored, targets, record, temperature)
 
 
 def totals(shares: list[Terms]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from model import ModelConfig, Rope
 from runtime.log import require
 
 Json = dict[str, Any]
-FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "llama")
+FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "smollm3", "llama")
 
 # Settings that would change the arithmetic, each with the one value that model.py implements.
 FIXED: Json = {
@@ -62,7 +62,7 @@ def model_config(settings: Json) -> ModelConfig:
     biases = {
         "qkv": attention_bias or family == "qwen2",
         "o": attention_bias,
-        "mlp": family == "llama" and settings.get("mlp_bias"),
+        "mlp": family in ("llama", "smollm3") and settings.get("mlp_bias"),
     }
     return ModelConfig(
         vocab_size=settings["vocab_size"],
@@ -73,13 +73,22 @@ def model_config(settings: Json) -> ModelConfig:
         num_key_value_heads=settings.get("num_key_value_heads") or heads,
         head_dim=settings.get("head_dim") or (128 if family == "qwen3" else settings["hidden_size"] // heads),
         rms_norm_eps=settings.get("rms_norm_eps", 1e-6),
-        tie_word_embeddings=settings.get("tie_word_embeddings", False),
+        tie_word_embeddings=settings.get("tie_word_embeddings", family == "smollm3"),
         qk_norm=family.startswith("qwen3"),
         biased=frozenset(name for name in biases if biases[name]),
         context=context,
         rope=rope,
+        unrotated=unrotated_layers(settings) if family == "smollm3" else frozenset(),
         **(expert_settings(settings) if family == "qwen3_moe" else {}),
     )
+
+
+def unrotated_layers(settings: Json) -> frozenset[int]:
+    """Despite its name, no_rope_layers has a 1 for each layer that does rotate."""
+    every, layers = settings.get("no_rope_layer_interval", 4), range(settings["num_hidden_layers"])
+    rotates = settings.get("no_rope_layers") or [(layer + 1) % every for layer in layers]
+    require(len(rotates) >= len(layers), "no_rope_layers needs an entry for each layer")
+    return frozenset(layer for layer in layers if not rotates[layer])
 
 
 def expert_settings(settings: Json) -> Json:

@@ -1,0 +1,51 @@
+"""The replies that a switch is fitted to: each prompt's in both modes, and some prompts that the model makes up."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from runtime.files import fingerprint
+from runtime.settings import Sampling
+from sample import Sampler, sample
+from text.chats import conversation
+from text.prompts import Prompt
+from text.rows import Row
+from weights.checkpoint import Checkpoint
+
+INVENTED, INVENTED_TOKENS = 128, 28  # how many prompts the model makes up, and how long they are
+
+
+def model_fingerprint(source: Checkpoint) -> str:
+    """The same for a model and for any switch that was written into it, so the last block does not count."""
+    last = f".layers.{source.config.num_hidden_layers - 1}."
+    kept = (weight.flatten() for name, weight in sorted(source.weights.items()) if last not in name)
+    return fingerprint([values[:: len(values) // 64 + 1].bfloat16().tolist() for values in kept])
+
+
+def in_each_mode(sampler: Sampler, prompts: list[Prompt], settings: Sampling, saved: Path | None) -> list[Row]:
+    """k replies to each prompt. Only the first one thinks, since thoughts are most of the cost."""
+    switch = sampler.chat.switch
+    assert switch
+    requests = [
+        replace(prompt, mode=mode, opening=switch.opening(mode), first_sample=number)
+        for prompt in prompts
+        for number, mode in enumerate(["think", *["direct"] * (settings.k - 1)])  # type: ignore[list-item]
+    ]
+    return [reply.row for reply in sample(sampler, requests, settings.sampling(1), 0, saved)]
+
+
+def with_invented(sampler: Sampler, rows: list[Row], settings: Sampling, saved: Path | None) -> list[Row]:
+    """The rows, some of them with `invented_prompts`: what the model itself writes in place of the user's last turn.
+
+    These stand for all that the user has not asked. They follow the user's own system prompts and earlier turns,
+    or the guard would tell them apart by those.
+    """
+    chat, thinking = sampler.chat, [n for n, row in enumerate(rows) if row["asked"] == "think"]
+    owners = [thinking[n % len(thinking)] for n in range(INVENTED)]
+    headers = [Prompt({}, "auto", chat.user_turn(conversation(rows[n])), []) for n in owners]
+    freely = replace(settings, k=1, temperature=1, top_p=1, top_k=0, max_new_tokens=INVENTED_TOKENS, think_budget=None)
+    rows = list(rows)
+    for n, reply in zip(owners, sample(sampler, headers, freely, -1, saved), strict=True):
+        ids = reply.example.ids[reply.example.prompt_length :].tolist()
+        text = chat.decode([id for id in ids if id not in chat.tags]).strip()
+        rows[n] = rows[n] | {"invented_prompts": [*rows[n].get("invented_prompts", []), *filter(None, [text])]}
+    return rows
