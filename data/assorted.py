@@ -3,6 +3,7 @@
 import calendar
 import math
 import random
+import re
 from collections.abc import Iterator
 from datetime import date, timedelta
 from itertools import chain, islice, pairwise, product
@@ -35,9 +36,7 @@ unnecessary cinnamon referee beekeeper giggling nineteen sleeplessness abracadab
 
 def generated(count: int, rng: random.Random) -> dict[str, list[tuple[str, str]]]:
     """Distinct questions with their answers, by kind. There are only so many facts and letter counts."""
-    facts = [
-        (form.format(subject), fact) for form in FACTS for subject, fact in (e.split(":") for e in FACTS[form].split())
-    ]
+    facts = [(form.format(of), fact) for form in FACTS for of, fact in re.findall(r"(\w+):(\w+)", FACTS[form])]
     letters = [
         (f'How many times does the letter "{letter}" appear in "{word}"?', str(word.count(letter)))
         for word in WORDS.split()

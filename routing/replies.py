@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.files import fingerprint
-from runtime.settings import Sampling
+from runtime.settings import Mode, Sampling
 from sample import Sampler, sample
 from text.chats import conversation
 from text.prompts import Prompt
@@ -25,10 +25,11 @@ def in_each_mode(sampler: Sampler, prompts: list[Prompt], settings: Sampling, sa
     """k replies to each prompt. Only the first one thinks, since thoughts are most of the cost."""
     switch = sampler.chat.switch
     assert switch
+    modes: list[Mode] = ["direct" if number else "think" for number in range(settings.k)]
     requests = [
         replace(prompt, mode=mode, opening=switch.opening(mode), first_sample=number)
         for prompt in prompts
-        for number, mode in enumerate(["think", *["direct"] * (settings.k - 1)])  # type: ignore[list-item]
+        for number, mode in enumerate(modes)
     ]
     return [reply.row for reply in sample(sampler, requests, settings.sampling(1), 0, saved)]
 
