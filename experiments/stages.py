@@ -32,7 +32,8 @@ class Stage:
             previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         for number, handler in previous.items():
             signal.signal(number, handler)
-        if process.returncode:
+        refused = self.script == "switch" and Path(self.config.out, "summary.json").exists()
+        if process.returncode and not refused:
             sys.exit(process.returncode)
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from graders import exact
+from graders import exact, prose
 from runtime.log import optional_import, require
 from text.rows import Row
 
@@ -87,8 +87,12 @@ def verified(gold: list[Any], given: list[Any]) -> bool:
     return verify(gold, given, min(places, MAX_DIGITS), min(digits, MAX_DIGITS), allow_set_relation_comp=True)
 
 
+def as_words(text: str) -> str:
+    return " ".join(MARKUP.sub("", text).split()).rstrip(".")
+
+
 def equal(gold: str, given: str) -> bool:
-    words = [" ".join(MARKUP.sub("", text).split()).rstrip(".") for text in (gold, given)]
+    words = [as_words(gold), as_words(given)]
     if all(map(WORDS.fullmatch, words)):  # as products of letters, "on" would equal "no"
         return words[0].lower() == words[1].lower()
     (name, *value), (given_name, *given_value) = gold.split("="), given.split("=")
@@ -126,8 +130,11 @@ def grade(row: Row, answer: str) -> bool:
     standing, offered = final_boxes(text)
     if not offered:
         formula_in_tags = text != answer.strip() and not PROSE.search(text)
-        if formula_in_tags or NUMBER.fullmatch(text.rstrip(" \\%")) or WORDS.fullmatch(text):
+        if formula_in_tags or NUMBER.fullmatch(text.rstrip(" \\%")):
             return right(text.strip("*").rstrip("."))
+        in_words = bool(WORDS.fullmatch(as_words(gold)))
+        if given := prose.answer_in(text, str(row.get("prompt") or row.get("messages")), in_words):
+            return right(given)
         return verified(parsed(gold), parse(text))
     # A gold with commas may have been given one part to a box.
     counts = range(max(2, len(offered)), min(len(standing), gold.count(",") + 1) + 1)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from runtime.files import fingerprint
+from runtime import journal
+from runtime.files import fingerprint, write_text
 from runtime.settings import Mode, Sampling
 from sample import Sampler, sample
 from text.chats import conversation
@@ -32,6 +33,14 @@ def in_each_mode(sampler: Sampler, prompts: list[Prompt], settings: Sampling, sa
         for number, mode in enumerate(modes)
     ]
     return [reply.row for reply in sample(sampler, requests, settings.sampling(1), 0, saved)]
+
+
+def join_journals(thoughts: Path, direct: Path, both: Path, k: int) -> None:
+    """Version 0.2 kept a journal for each mode."""
+    results = {job * k: result for job, result in journal.read(thoughts).items()}
+    results |= {job + job // (k - 1) + 1: result for job, result in journal.read(direct).items()}
+    if results:
+        write_text(both / "upgraded.jsonl", "".join(journal.line(*item) for item in results.items()))
 
 
 def with_invented(sampler: Sampler, rows: list[Row], settings: Sampling, saved: Path | None) -> list[Row]:

@@ -22,12 +22,13 @@ from runtime.flags import ROOT, input_paths
 from runtime.log import require, say
 
 FORMAT = 2
-VERSION = "0.2.0"  # as in pyproject.toml. Raise it with any release that changes a command's file
+VERSION = "0.3.0"  # as in pyproject.toml. Raise it with any release that changes a command's file
 ADVICE = "choose another --out, or give --overwrite"
 # Settings that leave the result the same, beyond rounding.
 INCIDENTAL = {"out", "preset", "overwrite", "accept_changes", "refresh", "rounds", "dry_run", "cache", "compile"}
 INCIDENTAL |= {"max_batch", "cache_tokens", "micro_batch_tokens", "activation_checkpointing", "save_every"}
 INCIDENTAL |= {"keep_every", "held_out", "held_out_size", "tensorboard", "workers", "key_variable"}
+ADDED = ("think_budget",)  # settings that format 2 lacked. While unset, they leave its journals' names as they were
 ACCEPTABLE = ("code", "reward", "task", "judge")  # what --accept-changes accepts
 
 
@@ -161,9 +162,10 @@ class Output:
             ranks.once(self.begin)
             yield
 
-    def journal(self, name: str, unused: Collection[str] = ()) -> Path | None:
+    def journal(self, name: str, unused: Collection[str] = ()) -> Path:
         """A folder of partial results, which stay valid whatever becomes of the `unused` settings."""
-        used = sorted((key, value) for key, value in self.identity.items() if key not in ("code", *unused))
+        unset = [name for name in ADDED if not self.identity.get(name)]
+        used = sorted((key, value) for key, value in self.identity.items() if key not in ("code", *unused, *unset))
         return self.scratch / f"{name}-{fingerprint(used)}"
 
     @contextmanager
@@ -220,7 +222,7 @@ class Stream(Output):
     def claimed(self) -> Iterator[None]:
         yield
 
-    def journal(self, name: str, unused: Collection[str] = ()) -> None:
+    def journal(self, name: str, unused: Collection[str] = ()) -> None:  # type: ignore[override]
         return None
 
     @contextmanager

@@ -49,13 +49,14 @@ def cosine(ours, expected):
     return F.cosine_similarity(*flat, dim=0).item()
 
 
-def test_flash_attention_matches_the_loop_with_grouped_heads_forward_and_backward():
+@pytest.mark.parametrize("skipped", [[0, 0, 0], [0, 250, 30]])
+def test_flash_attention_matches_the_loop_with_grouped_heads_forward_and_backward(skipped):
     torch.manual_seed(0)
-    q, k, v, grad = (torch.randn(500, heads, 128).bfloat16() for heads in (8, 2, 2, 8))
+    (q, grad), (k, v) = torch.randn(2, 500 - sum(skipped), 8, 128).bfloat16(), torch.randn(2, 500, 2, 128).bfloat16()
     results = []
     for device, dtype in [("cuda", torch.bfloat16), ("cpu", torch.float32)]:
         inputs = [x.to(device, dtype).requires_grad_() for x in (q, k, v)]
-        output = packed_attention([1, 300, 199], torch.device(device))(0, *inputs)
+        output = packed_attention([1, 300, 199], torch.device(device), skipped)(0, *inputs)
         results.append([x.float().cpu() for x in (output, *torch.autograd.grad(output, inputs, grad.to(output)))])
     torch.testing.assert_close(*results, atol=5e-2, rtol=3e-2)
 

@@ -214,3 +214,33 @@ def test_an_exact_gold_may_itself_hold_tags():
 )
 def test_a_choice_may_be_worded_in_many_ways(answer, letter):
     assert choice.chosen(answer) == letter
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "answer"),
+    [
+        ("294", "14", "The answer is **294**. You can check it: 14 x 20 = 280, and 14 x 1 = 14."),
+        ("294", "280", "**294**\n\nThis is 280 plus 14."),
+        ("294", "21", "First 14 x 20 = 280.\n\n**Final answer:**\n294\n\nAsk me about 21 if you like."),
+        ("105", "6", "111 - 6 = 105\n\nSo Kelly needs to give away 105 games to have 6 games left."),
+        ("36", "40", "So, he paid $36 for the 2 shirts after the 40% discount."),
+        ("16", "9", "So, the sum is:\napples = a + 9\napples = 7 + 9\n\nHe has 16 apples."),
+        ("35834", "943", "28,290 + 7,544 = 35,834\n\nTherefore, 943 times 38 equals 35,834."),
+        ("2", "1", 'It appears once. Wait. The correct answer is that the letter "i" appears twice in "engineering."'),
+        ("-3", "3", "The temperature is -3 degrees."),
+        ("1/2", "2", "The chance is 1/2."),
+        (r"\frac{\pi}{2}", "2", r"The answer is $\frac{\pi}{2}$."),
+        ("Vienna", "Austria", "The capital of Austria is Vienna. It is a large city."),
+        ("teeth", "tooth", 'The plural of "tooth" is "teeth."'),
+        ("silicon", "Si", "The element with the chemical symbol Si is **Silicon**."),
+        ("Tuesday", "Sunday", "22 May is a Sunday.\nSunday + 2 days = Tuesday.\n\nTherefore, 22 July is a Tuesday."),
+    ],
+)
+def test_an_answer_with_no_box_is_the_one_that_the_reply_concludes(right, wrong, answer):
+    prompt = "Of 14, 21, 6, 2, 40, 943 and 38?"
+    assert [maths.grade({"prompt": prompt, "answer": gold}, answer) for gold in (right, wrong)] == [True, False]
+
+
+@pytest.mark.parametrize("answer", ["It is Vienna or Graz.", "The capital is not Vienna."])
+def test_a_hedge_or_a_denial_in_words_is_wrong(answer):
+    assert not maths.grade({"answer": "Vienna"}, answer)

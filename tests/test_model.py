@@ -30,6 +30,8 @@ MODELS = {
     },
     "qwen3 yarn with mscale": {"rope_parameters": LONG | {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5}},
     "qwen2": {"family": "qwen2"},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
+    "smollm3 with listed layers": {"family": "smollm3", "no_rope_layers": [0, 1], "tie_word_embeddings": False},
     "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True, "attention_dropout": 0.1},
     "llama linear": {"family": "llama", "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
     "llama dynamic": {

@@ -55,7 +55,7 @@ def test_training_ends_thinking_on_hard_prompts_and_not_on_easy_ones(model, modu
 
 
 @pytest.mark.parametrize("model", ["toy", "qwen3", "r1"], indirect=True)
-def test_one_neuron_keeps_most_of_thinkings_gain_from_200_prompts(model, toy, tmp_path):
+def test_the_switch_keeps_most_of_thinkings_gain_from_200_prompts(model, toy, tmp_path):
     found, test = train(switch, model, toy, tmp_path), read_rows(toy / "data/test.jsonl")
     direct = "</think>\n\n" if model.name == "r1" else "<think>\n\n</think>\n\n"
     never = stand_ins.behaviour(model, test, direct)["all"]["right"]

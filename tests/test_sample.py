@@ -32,10 +32,11 @@ from helpers import (
 )
 from ops.cache import PagedCache
 from ops.draw import draw
+from ops.packing import Example
 from runtime.log import UserError
 from runtime.settings import Sampling
 from sample import Engine, Sampler
-from text.prompts import Prompt, in_both_modes, job_groups
+from text.prompts import Prompt, encode_prompts, in_both_modes, job_groups
 from text.template import Switch
 from training import sharding
 from training.batches import reply_logprobs
@@ -297,3 +298,104 @@ def test_chat_streams_the_reply_and_remembers_the_answers_alone(trained, monkeyp
     assert f">{first}[modethink" in "".join(capsys.readouterr().out.split())
     assert len(prompts) == 2
     assert f"assistant\n{first.partition('</think>')[2]}<|im_end|>\n<|im_start|>user\n33%7" in prompts[1]
+
+
+def computed_tokens(model, monkeypatch):
+    """Fills a list with the number of tokens in each pass through the model."""
+    counts, forward = [], model.model.model.forward
+    monkeypatch.setattr(
+        model.model.model, "forward", lambda tokens, *rest: counts.append(len(tokens)) or forward(tokens, *rest)
+    )
+    return counts
+
+
+@settings(max_examples=20)
+@given(
+    parts=st.lists(
+        st.tuples(st.sampled_from("ab"), st.integers(0, 90), st.text("xy", max_size=3)), min_size=2, max_size=6
+    ),
+    max_batch=st.integers(1, 9),
+    cache_tokens=st.integers(1, 500),
+)
+def test_prompts_that_begin_alike_get_the_replies_that_they_get_alone(hybrid, model, parts, max_batch, cache_tokens):
+    texts = [f"?{letter * count}{end}" for letter, count, end in parts]
+    samples = replies(model, hybrid, texts, k=2, temperature=0, max_batch=max_batch, cache_tokens=cache_tokens)
+    for reply, tokens in zip(samples, ids(samples), strict=True):
+        cut = reply.example.prompt_length
+        assert tokens[cut:] == logits(model.model, tokens)[cut - 1 : -1, : hybrid.chat.vocab_size].argmax(1).tolist()
+
+
+def test_a_system_prompt_is_computed_once_and_a_prompt_once_for_both_modes(hybrid, model, monkeypatch):
+    prompts = prompts_of([{"system": "s" * 100, "prompt": letter * 5} for letter in "abc"], hybrid, "auto")
+    counts = computed_tokens(model, monkeypatch)
+    sample.sample(model, in_both_modes(prompts, hybrid.chat.switch, 2), Sampling(k=2, max_new_tokens=1))
+    own = len(prompts[0].ids) - prompts[0].ids.index(hybrid.chat.encode("a")[0], 110)
+    assert counts[0] == len(prompts[0].ids) + 2 * own and max(counts[1:]) <= 12
+
+
+def test_a_later_prompt_borrows_from_one_that_is_running(hybrid, monkeypatch):
+    model = favouring(hybrid, hybrid.chat.encode("z")[0])
+    first, second = prompts_of([{"system": "s" * 100, "prompt": letter} for letter in "ab"], hybrid, "auto")
+    sequences = [
+        model.start(prompt, "", Sampling(max_new_tokens=n)) for prompt, n in [(first, 9), (first, 2), (second, 2)]
+    ]
+    counts = computed_tokens(model, monkeypatch)
+    list(Engine(model, sequences, Sampling(max_batch=2)).run())
+    assert counts[0] > 100 and max(counts[1:]) < 30 and all(sequence.done for sequence in sequences)
+
+
+@given(size=st.integers(2, 3000), scale=st.floats(0.1, 8), top_p=st.floats(0.05, 0.999), seed=st.integers(0, 99))
+def test_top_p_draws_what_sorting_the_whole_vocabulary_draws(size, scale, top_p, seed):
+    generator = torch.Generator().manual_seed(seed)
+    scores, uniforms = scale * torch.randn(6, size, generator=generator), 1 - torch.rand(6, generator=generator)
+    for row, uniform, token in zip(scores, uniforms, draw(scores, uniforms, 0.7, top_p=top_p), strict=True):
+        masses, order = (row.double() / 0.7).softmax(0).sort(descending=True)
+        totals, place = masses.cumsum(0), order.tolist().index(token)
+        ends = [totals[min(size - 1, int((totals < top_p + slack).sum()))] for slack in (-1e-5, 1e-5)]
+        assert totals[place] - masses[place] < uniform * ends[1] + 1e-5 and uniform * ends[0] < totals[place] + 1e-5
+
+
+@pytest.mark.parametrize("bursts", [False, True])
+def test_a_budget_closes_a_thought_and_only_a_thought(bursts, trained, monkeypatch):
+    model, start = sample.load(str(trained / "sft")), Engine.__init__
+
+    def with_graphs(engine, *args):
+        start(engine, *args)
+        engine.graphs = SimpleNamespace(replay=lambda step, *inputs: step(*inputs)) if bursts else None
+
+    monkeypatch.setattr(Engine, "__init__", with_graphs)
+    prompts, options = ["312003211230%7", "31%7"], {"temperature": 0, "max_new_tokens": 32}
+    whole, short = model.generate(prompts, "think", **options)
+    cut, uncut = model.generate(prompts, "think", think_budget=5, **options)
+    assert len(whole["thought"]) > 5 and (cut["thought"], cut["budgeted"]) == (whole["thought"][:5], True)
+    assert cut["response"].isdigit() and cut["format_error"] is None and uncut == short and not short["budgeted"]
+    for budget in (1, 2, 4):
+        assert model.generate(prompts, "direct", think_budget=budget, **options) == model.generate(
+            prompts, "direct", **options
+        )
+    [ended] = model.generate(prompts[:1], "think", think_budget=5, max_new_tokens=7, temperature=0)
+    assert (ended["tokens"], ended["finish"]) == (7, "length")
+
+
+def test_the_tokens_that_a_budget_wrote_are_not_trained_on(trained):
+    sampler, folder = sample.load(str(trained / "sft")), trained / "sft/model"
+    prompts = encode_prompts([{"prompt": "312003211230%7"}], sampler.chat, 99, "think")
+    [reply] = sample.sample(sampler, prompts, Sampling(think_budget=5, max_new_tokens=32))
+    tokens, start = torch.tensor(reply.example.ids).long(), reply.example.prompt_length
+    assert sampler.chat.decode(tokens[start + 7 : start + 11].tolist()) == "\n</think>\n\n"
+    each = hf_model(folder)(tokens[None]).logits[0, :-1].log_softmax(1).gather(1, tokens[1:, None])[start - 1 :, 0]
+    expected = torch.cat([each[:7], each[11:]])
+    torch.testing.assert_close(reply_logprobs(sampler.model, [reply.example]), expected, atol=1e-4, rtol=0)
+    assert reply.example.reply_length == len(expected)
+
+
+@settings(max_examples=20)
+@given(parts=st.lists(st.tuples(st.integers(1, 60), st.integers(0, 2), st.integers(1, 4)), min_size=1, max_size=5))
+def test_examples_that_begin_alike_get_the_logprobs_that_they_get_alone(model, parts):
+    stem = example(60, 0).ids
+    examples = [
+        Example(np.concatenate([stem[:shared], example(own, length, seed).ids]), shared + own)
+        for seed, (shared, own, length) in enumerate(parts)
+    ]
+    alone = torch.cat([reply_logprobs(model.model, [one]) for one in examples])
+    torch.testing.assert_close(reply_logprobs(model.model, examples), alone, atol=1e-4, rtol=0)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import dpo_tr
 import eval as evaluation
 import stand_ins
-from helpers import command, dpo_metrics, hf_model, hf_reply_logprob, hf_tokenizer, read_rows, reply
+from helpers import command, dpo_metrics, hf_model, hf_reply_logprob, hf_tokenizer, read_rows, reply, user
 from runtime.log import UserError
 from sample import load
 from training import sharding
@@ -50,7 +50,14 @@ def test_dpo_tr_samples_both_modes_unasked_and_keeps_the_template(stock, trained
     command(dpo_tr, **flags, rounds=1, out=tmp_path)
     [metrics] = read_rows(tmp_path / "metrics.jsonl")
     assert metrics["think_rate"] == 0.5 and metrics["mixed_share"] > 0.3 and "always thinks" in capsys.readouterr().out
-    assert hf_tokenizer(tmp_path / "model").chat_template == hf_tokenizer(stock).chat_template
+    ours, theirs = (hf_tokenizer(folder) for folder in (tmp_path / "model", stock))
+    assert ours.chat_template.startswith(theirs.chat_template.rstrip())
+    for options in {}, {"enable_thinking": False}, {"force_thinking": True}:
+        new, old = (
+            tokenizer.apply_chat_template([user("Q")], add_generation_prompt=True, tokenize=False, **options)
+            for tokenizer in (ours, theirs)
+        )
+        assert new == old + ("<think>\n" if "force_thinking" in options and stock.name == "qwen3" else "")
 
 
 def test_a_model_with_no_switch_is_not_trained_as_if_it_had_one(smollm, trained, tmp_path):

@@ -34,6 +34,8 @@ START, END = "<|im_start|>", "<|im_end|>"
 # We render only prompts with it. The rest is for servers and transformers, which must get the text that we train on.
 TEMPLATE = Path(__file__).with_name("template.jinja").read_text()
 
+FORCE = "{%% if add_generation_prompt and force_thinking and enable_thinking is not false %%}{{ %s }}{%% endif %%}"
+
 # Strings that no user can type. MARK precedes a real control token; BREAK splits a typed one.
 MARK, BREAK = f"\x00{uuid.uuid4().hex}", f"\x01{uuid.uuid4().hex}"
 
@@ -117,6 +119,14 @@ class Chat:
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in (THINK, END_THINK)])
         stop_ids = list(dict.fromkeys([tokenizer.token_to_id(END), *self.stop_ids]))
         return Chat(tokenizer, template, self.names | {"eos_token": END}, stop_ids)
+
+    def exported_template(self) -> str | None:
+        """With `force_thinking`, where some text can force a thought. A model that chooses needs a way to be told."""
+        if not self.switch or self.switch.form == "inside" or "force_thinking" in str(self.template):
+            return self.template
+        if self._prompt([{"role": "user", "content": "?"}], "think")[1]:  # enable_thinking does it
+            return self.template
+        return str(self.template).removesuffix("\n") + FORCE % json.dumps(self.decode(self.switch.think))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]

@@ -54,10 +54,8 @@ def card(command: str, settings: dict[str, Any], chat: Chat) -> str:
     ways = {"Let it choose": "Nothing"}
     if form != "inside":
         ways["Make it answer directly"] = "`enable_thinking: false`"
-    if form == "bare" or "force_thinking" in str(chat.template):
-        ways["Make it think"] = "`enable_thinking: true`" if form == "bare" else "`force_thinking: true`"
-    elif form != "inside":
-        ways["Make it think"] = "Nothing, then add `<think>\\n` to the prompt that it renders"
+        forces = form != "bare" and "force_thinking" in str(chat.exported_template())
+        ways["Make it think"] = "`force_thinking: true`" if forces else "`enable_thinking: true`"
     return head + MODES.format(
         decides="It decides for itself." if learned else "It may not have learned to choose, so give it a mode.",
         table="\n".join(f"| {aim} | {way} |" for aim, way in ways.items()),

@@ -13,7 +13,7 @@ from runtime.files import write_json
 from runtime.log import UserError, progress
 from text.template import Chat
 from weights.architecture import Json
-from weights.checkpoint import EMBEDDING, INDEX, TOKENIZER, Checkpoint
+from weights.checkpoint import EMBEDDING, INDEX, TOKENIZER, Checkpoint, read_json
 
 SHARD_BYTES = 5 * 10**9
 SIDE_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")  # which only other programs read
@@ -24,17 +24,23 @@ def sampling_defaults(temperature: float) -> Json:
 
 
 def write_tokenizer(folder: Path, chat: Chat) -> None:
+    template = chat.exported_template()
     if chat.folder:
         for name in (*TOKENIZER, *SIDE_FILES):
             if (chat.folder / name).exists():
                 shutil.copyfile(chat.folder / name, folder / name)
+        if template != chat.template:
+            (folder / "chat_template.jinja").write_text(str(template), encoding="utf-8")
+            settings = read_json(folder / "tokenizer_config.json")
+            if isinstance(settings.get("chat_template"), str):  # some programs read only this copy
+                write_json(folder / "tokenizer_config.json", settings | {"chat_template": template})
         return
     (folder / "tokenizer.json").write_text(chat.tokenizer.to_str(pretty=True), encoding="utf-8")
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the class that takes tokenizer.json as it is
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        "chat_template": chat.template,
+        "chat_template": template,
     }
     write_json(folder / "tokenizer_config.json", settings | chat.names)
 

@@ -1,0 +1,102 @@
+"""The last block's MLP, as a place to keep one decision.
+
+A neuron adds silu(gate . n) * (up . n) * down to the residual stream x, where n is the MLP's input. After the last
+block come only the final norm and the head. So the effect of any such neuron on the next token can be computed from
+n and x, without running the model again.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from routing.states import States
+from weights.checkpoint import EMBEDDING, HEAD, Checkpoint
+
+SHUT = -30.0  # the input of our neurons' gates, at most, on every token but the switch
+
+
+@dataclass(frozen=True)
+class Neurons:
+    gate: Tensor  # each [neurons, hidden_size]
+    up: Tensor
+    down: Tensor
+
+    def __getitem__(self, indices: list[int] | slice) -> "Neurons":
+        return Neurons(self.gate[indices], self.up[indices], self.down[indices])
+
+    def to(self, dtype: torch.dtype) -> "Neurons":
+        return Neurons(self.gate.to(dtype), self.up.to(dtype), self.down.to(dtype))
+
+    def activity(self, states: States) -> Tensor:
+        """[tokens, neurons], with the input rounded as the weights are."""
+        n, weights = states.n.to(self.gate.dtype).float(), self.to(torch.float32)
+        return F.silu(n @ weights.gate.T) * (n @ weights.up.T)
+
+    def output(self, states: States) -> Tensor:
+        return self.activity(states) @ self.down.float()
+
+
+@dataclass(frozen=True)
+class Head:
+    """The final norm and the head, in fp32."""
+
+    rows: Tensor  # [vocabulary, hidden_size], times the norm's weight
+    eps: float
+
+    def size(self, x: Tensor) -> Tensor:
+        """What the norm divides by."""
+        return (x.square().mean(1, keepdim=True) + self.eps).sqrt()
+
+    def logits(self, x: Tensor) -> Tensor:
+        return x @ self.rows.T / self.size(x)
+
+    def narrowed(self, x: Tensor) -> "Head":
+        """With only the tokens that are likely after some row of x, and so far quicker."""
+        ids = torch.cat([self.logits(part).topk(8).indices for part in x.split(128)]).unique()
+        return replace(self, rows=self.rows[ids])
+
+    def divergence(self, before: Tensor, after: Tensor) -> Tensor:
+        """Each row's KL between the next token's distributions."""
+        parts = zip(before.split(128), after.split(128), strict=True)
+        return torch.cat([divergence(self.logits(old), self.logits(new)) for old, new in parts])
+
+
+def divergence(old_logits: Tensor, new_logits: Tensor) -> Tensor:
+    old, new = old_logits.double().log_softmax(1), new_logits.double().log_softmax(1)
+    return (old.exp() * (old - new)).sum(1)
+
+
+@dataclass(frozen=True)
+class LastBlock:
+    names: list[str]  # of the gate's, up's and down's weights in the model's files
+    mlp: Neurons  # as they are stored
+    head: Head
+
+    @staticmethod
+    def of(source: Checkpoint) -> "LastBlock":
+        prefix, weights = f"model.layers.{source.config.num_hidden_layers - 1}.mlp", source.weights
+        names = [f"{prefix}.{name}_proj.weight" for name in ("gate", "up", "down")]
+        gate, up, down = (weights[name] for name in names)
+        rows = weights.get(HEAD, weights[EMBEDDING])[: source.chat.vocab_size].float() * weights["model.norm.weight"]
+        return LastBlock(names, Neurons(gate, up, down.T), Head(rows, source.config.rms_norm_eps))
+
+    def spare(self, switch: States, others: States, count: int) -> list[int]:
+        """The one or two that an earlier fit wrote. Up to `count`, then those whose loss changes other tokens least."""
+
+        def effect(states: States) -> Tensor:
+            return self.mlp.activity(states) / self.head.size(states.x) * self.mlp.down.float().norm(dim=1)
+
+        some = others[:: 1 + len(others) // 2048]
+        shut = (some.n @ self.mlp.gate.float().T).quantile(0.99, dim=0) < SHUT / 4
+        written = (shut & (effect(switch).abs().amax(0) > 0.01)).nonzero()[:, 0].tolist()
+        quietest, head = effect(some).square().mean(0).argsort()[:24].tolist(), self.head.narrowed(some.x)
+        quietest.sort(key=lambda index: head.divergence(some.x, some.x - self.mlp[[index]].output(some)).mean().item())
+        return list(dict.fromkeys(written + quietest))[: max(count, min(len(written), 2))]
+
+    def with_neurons(self, indices: list[int], neurons: Neurons) -> dict[str, Tensor]:
+        """The MLP's weights by name, with these neurons in place of the old ones."""
+        gate, up, down = self.mlp.gate.clone(), self.mlp.up.clone(), self.mlp.down.clone()
+        gate[indices], up[indices], down[indices] = neurons.gate, neurons.up, neurons.down
+        return dict(zip(self.names, (gate, up, down.T.contiguous()), strict=True))

@@ -1,0 +1,100 @@
+"""The router as two neurons, which act only at the switch.
+
+    choice   opens at every switch. It undoes the model's own log-odds of thinking, and puts the probe's in their place
+    guard    opens only on an unfamiliar prompt, and then outweighs the first
+
+Both push the residual stream along one direction, which trades the direct token against a thought's first one.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ops.draw import log_odds_against
+from routing.block import SHUT, Head, Neurons
+from routing.probe import GUARD_PUSH, Probe, Ridge, log_odds, spread
+from routing.states import States
+
+OPEN = 10.0  # the input of the choice neuron's gate at the switch
+FOREIGN, FAMILIAR = 50.0, 0.97  # the guard's gate on an invented prompt, and the share of the user's that pass it
+
+
+def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Tensor:
+    value = start.clone().requires_grad_()
+    optimizer = torch.optim.LBFGS([value], max_iter=steps, history_size=30, line_search_fn="strong_wolfe")
+
+    def evaluate() -> Tensor:
+        optimizer.zero_grad()
+        (result := loss(value)).backward()
+        return result.detach()
+
+    optimizer.step(evaluate)
+    return value.detach()
+
+
+def fit_gate(score: Tensor, switch: Tensor, others: Tensor, depth: float) -> Tensor:
+    """The score, plus a term that is about 0 at any switch and takes the other tokens below `depth`."""
+    penalty = 0.01 * spread(switch).square()  # what a weight may add to the error at a new switch
+    moments = sum(n.double().T @ n.double() / len(n) for n in (switch, others)) + penalty.diag()
+    whiten = torch.linalg.cholesky(moments).inverse().T.float()  # in whose terms the fit is well conditioned
+
+    def loss(value: Tensor) -> Tensor:
+        term = whiten @ value
+        error = (switch @ term).square().mean() + penalty @ term.square()
+        return error + (others @ (score + term) - depth).relu().square().sum() / 100
+
+    return score + whiten @ minimise(loss, torch.zeros_like(score), 200)
+
+
+def fit_guard(familiar: States, invented: States, others: States) -> Probe | None:
+    """The guard's gate, from a probe that tells the user's prompts from those that the model invented.
+
+    None if significantly more than 5% of the user's own prompts would open it, as in a very narrow model.
+    """
+    count, both = len(familiar), torch.cat([familiar.n, invented.n])
+    ridge = Ridge(both)
+    probe, one = ridge.fit(FOREIGN * (torch.arange(len(both)) >= count)), ridge.fit(torch.ones(len(both)))
+    score = probe.weights - probe.held_out[:count].quantile(FAMILIAR) * one.weights
+    gate = fit_gate(score, both, others.n, SHUT - 2 * FOREIGN)  # deeper, as unfamiliar text raises the score too
+    held_out = probe.held_out[:count] + familiar.n @ (gate - probe.weights)
+    most = 0.05 * count + 1.645 * math.sqrt(0.05 * 0.95 * count)
+    return Probe(gate, held_out) if (held_out > 0).sum() <= most else None
+
+
+def fit_neurons(head: Head, direct_id: int, switch: States, others: States, margin: Tensor, guard: Tensor) -> Neurons:
+    """The states at the switch lack the output of the neurons that these will replace."""
+    switch = switch[:: 1 + len(switch) // 400]
+    ridge, sizes, logits = Ridge(switch.n), head.size(switch.x), head.logits(switch.x)
+    one = ridge.fit(torch.ones(len(switch))).weights
+    gates = torch.stack([fit_gate(OPEN * one, switch.n, others.n, SHUT), guard])
+
+    # A first guess, in which a unit along `down` takes one nat from the log-odds of thinking.
+    opening = F.silu(switch.n @ gates[0]).clamp(min=1)
+    own = log_odds_against(logits, direct_id) * sizes[:, 0] / sizes.mean()
+    up = ridge.fit(own / opening).weights + margin / opening.mean()
+    direct = torch.tensor([direct_id])
+    openers = logits.index_fill(1, direct, -1e4).softmax(1)  # a thought's first token
+    difference = head.rows[direct_id] - openers.mean(0) @ head.rows
+    down = difference * sizes.mean() / difference.square().sum()
+
+    def nudged(change: Tensor) -> Neurons:
+        ups = torch.stack([up + change[0] / (OPEN * spread(switch.n)), -GUARD_PUSH * one])
+        return Neurons(gates, ups, (down + down.norm() * change[1]).expand(2, -1))
+
+    # That guess fails where the two tokens' rows in the head are much alike: it lowers both, until junk holds the
+    # probability. So fit the whole distribution: the router's odds, and a thought's first token as it was.
+    thinks, unscaled = log_odds(switch.n @ margin, switch.n @ guard).sigmoid(), logits * sizes
+
+    def loss(change: Tensor) -> Tensor:
+        neurons = nudged(change)
+        amounts, down = neurons.activity(switch).sum(1), neurons.down[0]
+        after = torch.addr(unscaled, amounts, head.rows @ down) / head.size(torch.addr(switch.x, amounts, down))
+        rest = after.index_fill(1, direct, -1e4)
+        total = rest.logsumexp(1)
+        missed = F.binary_cross_entropy_with_logits(total - after[:, direct_id], thinks)
+        return missed + 10 * (thinks * (total - (openers * rest).sum(1))).mean() + 1e-3 * change[0].square().sum()
+
+    return nudged(minimise(loss, torch.zeros(2, len(up)), 100))

@@ -1,0 +1,104 @@
+"""What the frozen model's last block holds as it predicts a token: at the switch, and at a reply's other tokens."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model import Backbone
+from ops.packing import Example, lay_out
+from runtime.device import device
+from text.chats import Demonstration, conversation
+from text.rows import Row
+from text.template import Chat
+
+BATCH_TOKENS = 16384
+EXCERPT = 400  # characters of a thought or an answer
+
+
+@dataclass(frozen=True)
+class States:
+    n: Tensor  # [tokens, hidden_size], in fp32 on the CPU: the input of the last block's MLP
+    x: Tensor  # and the residual stream after that block
+
+    def __len__(self) -> int:
+        return len(self.n)
+
+    def __getitem__(self, rows: Tensor | slice | list[int]) -> "States":
+        return States(self.n[rows], self.x[rows])
+
+    @staticmethod
+    def joined(parts: list["States"]) -> "States":
+        return States(torch.cat([part.n for part in parts]), torch.cat([part.x for part in parts]))
+
+
+Reader = Callable[[list[Example]], Iterator[States]]  # for each example, the states that predict its reply's tokens
+
+
+@torch.no_grad()
+def read_states(backbone: Backbone, examples: list[Example]) -> Iterator[States]:
+    seen: dict[str, Tensor] = {}
+    last_norm = backbone.get_submodule(f"layers.{len(backbone.layers) - 1}.post_attention_layernorm")
+    batches = np.cumsum([len(example) for example in examples]) // BATCH_TOKENS
+    with (
+        last_norm.register_forward_hook(lambda module, inputs, output: seen.update(n=output)),
+        backbone.norm.register_forward_pre_hook(lambda module, inputs: seen.update(x=inputs[0])),
+    ):
+        for number in np.unique(batches):
+            batch = [examples[index] for index in np.flatnonzero(batches == number)]
+            layout = lay_out(batch, device())
+            backbone(layout.tokens, layout.positions, layout.attend)
+            for rows in layout.scored.split([example.reply_length for example in batch]):
+                yield States(*(seen[name][rows].float().cpu() for name in "nx"))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The states of some prompts and their replies."""
+
+    switch: States  # a row for each prompt
+    others: States  # elsewhere in the replies
+
+    def __add__(self, more: "Reading") -> "Reading":
+        return Reading(States.joined([self.switch, more.switch]), States.joined([self.others, more.others]))
+
+
+def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int) -> Reading:
+    """For groups of replies to one prompt each, with about this many other tokens.
+
+    The longest reply runs whole. The rest are excerpts, so that the tokens come from many prompts.
+    """
+    assert chat.switch
+    prompts = (chat.prompt(group[0].messages)[0] for group in groups)
+    starts = [Example(np.array([*ids, *chat.switch.shared, chat.switch.direct_id]), len(ids)) for ids in prompts]
+
+    shown = [reply for group in groups for reply in group]
+    excerpts = [replace(reply, thought=reply.thought[:EXCERPT], answer=reply.answer[:EXCERPT]) for reply in shown]
+    texts = chat.examples([max(shown, key=lambda reply: len(reply.thought)), *excerpts])
+    longest, *examples = (Example(np.array(prompt + reply)[:context], len(prompt)) for prompt, reply in texts)
+    count = np.searchsorted(np.cumsum([example.reply_length for example in examples]), tokens)
+    parts = (states[torch.arange(len(states)) != chat.switch_position] for states in read([longest, *examples[:count]]))
+    others = States.joined([part[:: 1 + 4 * len(part) // tokens] for part in parts])
+    return Reading(States.joined([states[-1:] for states in read(starts)]), others)
+
+
+def sampled_replies(groups: list[list[Row]]) -> list[list[Demonstration]]:
+    return [[Demonstration(conversation(row), row["thought"], row["response"]) for row in group] for group in groups]
+
+
+def invented_replies(rows: list[Row]) -> list[list[Demonstration]]:
+    """For each invented prompt, two others stand in for a reply. They show the gates text on any subject."""
+    invented = [(row, text) for row in rows for text in row.get("invented_prompts", [])]
+    texts = [text for _, text in invented]
+    chats = [[*conversation(row)[:-1], {"role": "user", "content": text}] for row, text in invented]
+    return [[Demonstration(chat, texts[n - 1] if n % 2 else "", texts[n // 2])] for n, chat in enumerate(chats)]
+
+
+def fitted_and_unseen(
+    read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int
+) -> tuple[Reading, Reading]:
+    """The first four fifths of the groups, to fit neurons to, and the last, to check them on."""
+    cut = len(groups) * 4 // 5
+    return reading(read, chat, context, groups[:cut], tokens), reading(read, chat, context, groups[cut:], tokens // 4)

@@ -1,0 +1,89 @@
+"""What switch.py's choice is worth: reward against tokens, beside each mode alone and a random router."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from report.summary import with_interval
+from report.tables import table
+from routing.labels import Labels
+from runtime.files import write_json
+from runtime.log import describe, say
+from text.rows import Row, domain, grouped
+
+ROUTERS = ("never-thinking", "always-thinking", "random-router", "switch")
+SIGNIFICANT = 0.05  # the most often that noise may pass for a probe
+
+
+def compare(labels: Labels, thinks: np.ndarray, members: list[int]) -> Row:
+    """Each router's reward, tokens and think rate. The random one spends as many tokens as the switch."""
+    weights, thinks = labels.weights(members), thinks[members]
+    rewards, tokens = weights @ labels.rewards[members], weights @ labels.tokens[members]  # [draws, modes]
+    gain, cost = rewards[:, 1] - rewards[:, 0], tokens[:, 1] - tokens[:, 0]
+    gained, spent = weights @ (thinks * labels.gain[members]), weights @ (thinks * labels.cost[members])
+    share = np.divide(spent, cost, out=weights @ thinks, where=cost != 0).clip(0, 1)  # of prompts, at random
+
+    def router(rate: np.ndarray, gained: np.ndarray, spent: np.ndarray) -> Row:
+        values = {"reward": rewards[:, 0] + gained, "tokens": tokens[:, 0] + spent, "think_rate": rate}
+        return {name: with_interval(value) for name, value in values.items()}
+
+    blind = [router(rate, rate * gain, rate * cost) for rate in (np.zeros_like(share), np.ones_like(share), share)]
+    differences = {"gain": gain, "over_random": gained - share * gain, "reward_change": gained - gain}
+    differences["tokens_saved"] = (cost - spent) / tokens[:, 1]
+    routers = dict(zip(ROUTERS, [*blind, router(weights @ thinks, gained, spent)], strict=True))
+    return routers | {name: with_interval(values) for name, values in differences.items()}
+
+
+def write(folder: Path, labels: Labels, curve: np.ndarray, thinks: np.ndarray, notes: Row) -> None:
+    """`curve` has the probability that each prompt thinks at many prices, and `thinks` at the one chosen."""
+    everyone = list(range(len(thinks)))
+    domains = grouped(everyone, lambda n: domain(labels.groups[n][0]).casefold())
+    parts = {"all": everyone} | {f"domain {name}": domains[name] for name in sorted(domains) if len(domains) > 1}
+    summary: Row = notes | {"prompts": len(everyone), "think_cut_off_rate": labels.share("think", "finish", "length")}
+    summary["parts"] = {}
+    for name, members in parts.items():
+        weights = labels.weights(members)
+        rewards = weights @ (labels.rewards[:, 0] + curve * labels.gain)[:, members].T
+        tokens = (labels.tokens[:, 0] + curve * labels.cost)[:, members] @ weights[0]
+        points = [[mean, *with_interval(column)] for mean, column in zip(tokens.tolist(), rewards.T, strict=True)]
+        summary["parts"][name] = compare(labels, thinks, members) | {"curve": points}
+    write_json(folder / "summary.json", summary)
+    if find_spec("matplotlib"):
+        from report import figures
+
+        figures.tradeoff(summary["parts"]).savefig(folder / "frontier.png", dpi=150)
+
+
+def show(folder: Path) -> None:
+    def cell(router: Row) -> str:
+        reward, tokens, rate = (router[key] for key in ("reward", "tokens", "think_rate"))
+        return "{:.3g} ({:.3g} to {:.3g})".format(*reward) + f" / {rate[0]:.0%} / {tokens[0]:.1f}"
+
+    summary = json.loads((folder / "summary.json").read_bytes())
+    parts, whole, signed = summary["parts"], summary["parts"]["all"], "{:+.3g} ({:+.3g} to {:+.3g})".format
+    say(f"By cross-validation on {summary['prompts']} distinct prompts, with 95% intervals:")
+    cells = {name: {router.replace("-", " "): cell(part[router]) for router in ROUTERS} for name, part in parts.items()}
+    say(table("reward / thinks / tokens", cells))
+    _, low, high = whole["gain"]
+    verdict = "gains" if low > 0 else "LOSES" if high < 0 else "gains nothing that can be told from noise:"
+    say(f"Over all prompts, thinking {verdict} {signed(*whole['gain'])}.")
+    if cut_off := summary["think_cut_off_rate"]:
+        say(f"{cut_off:.0%} of thoughts were cut off. They count as losses here, but such prompts are made to think.")
+    if summary["check"]:
+        say(f"On replies that it was not fitted to: {describe(summary['check'])}")
+    if "chance" not in summary:  # version 0.2 wrote no more
+        return
+    verdict = "better" if summary["chance"] <= SIGNIFICANT else "NO BETTER"
+    say(f"The probe finds where thinking gains {verdict} than a random router (p = {summary['chance']:.3f}).")
+    if summary["guard"] is None:
+        say("There is NO GUARD, as none could be fitted. Prompts unlike these may be answered directly.")
+    else:
+        say(f"The guard makes unfamiliar prompts think. It takes {summary['guard']:.0%} of yours, counted above.")
+    price, lead = summary["price"], signed(*whole["over_random"])
+    say(f"At a price of {price:.3g} a thousand tokens, the lead over a random router of equal cost is {lead}.")
+    saved, change = "{:.0%} of tokens ({:.0%} to {:.0%})".format(*whole["tokens_saved"]), whole["reward_change"]
+    say(f"Against always thinking, the switch saves {saved}, and the reward changes by {signed(*change)}.")
+    if not (folder / "frontier.png").exists():
+        say("The figure needs matplotlib: pip install matplotlib")
