@@ -146,15 +146,19 @@ def write(
     """Put the router into two neurons, and save the model if they pass the check as they will be stored."""
     assert source.chat.switch
     block, direct_id = LastBlock.of(source), source.chat.switch.direct_id
-    indices = block.spare(fitted.switch, fitted.others, 2 if guard.any() else 1)
+    earlier = block.written(fitted)
+    fitted, unseen = (replace(part, switch=block.mlp[earlier].removed(part.switch)) for part in (fitted, unseen))
+    block = block.with_neurons(earlier)
+
+    indices = block.spare(fitted.others, 2 if guard.any() else 1)
     old = block.mlp[indices]
-    without = replace(fitted.switch, x=fitted.switch.x - old.output(fitted.switch))
-    new = fit_neurons(block.head, direct_id, without, fitted.others, margin, guard)[: len(indices)].to(old.gate.dtype)
+    new = fit_neurons(block.head, direct_id, old.removed(fitted.switch), fitted.others, margin, guard)
+    new = new[: len(indices)].to(old.gate.dtype)
 
     odds = probe.log_odds(unseen.switch.n @ margin, unseen.switch.n @ guard)
     measures = check.measure(block.head, direct_id, old, new, unseen, odds)
     if not check.failure(measures):
-        edited = replace(source, weights=source.weights | block.with_neurons(indices, new))
+        edited = replace(source, weights=source.weights | block.with_neurons(indices, new).weights())
         generation = checkpoint.read_json(checkpoint.fetch(config.model) / "generation_config.json")
         export.write(folder, edited, generation, card("switch.py", asdict(config), source.chat))
     return {"neurons": indices, "check": measures}

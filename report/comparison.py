@@ -39,6 +39,7 @@ def graded(row: Row) -> Row:
         "weight": row.get("judge_weight", 1)
     }
     return kept | {
+        "length": sum(len(turn["content"]) for turn in conversation(row)),
         "text": str(conversation(row)),
         "domain": domain(row),
         "thinks": row["mode"] == "think",
@@ -82,6 +83,23 @@ def draws(method: Method, prompts: list[str]) -> np.ndarray:
     return totals[:3] / totals[[3, 4, 4]]
 
 
+def by_length(never: Method, always: Method, prompts: list[str], tokens: np.ndarray) -> np.ndarray:
+    """In each draw, the score of a router that thinks on the longest prompts until it has spent these tokens."""
+
+    def means(method: Method, prompt: str) -> np.ndarray:
+        rows = [row for replies in method.seeds.values() for row in replies.get(prompt, [])]
+        return np.array([(row["reward"], row["tokens"], row["length"]) for row in rows], dtype=float).mean(0)
+
+    direct, think = (np.array([means(method, prompt) for prompt in prompts]) for method in (never, always))
+    weights, order = resampled(len(prompts)), np.argsort(-direct[:, 2], kind="stable")
+    gains, costs = (
+        (weights @ direct[:, n])[:, None]
+        + np.pad(weights * (think - direct)[:, n], ((0, 0), (1, 0)))[:, [0, *order + 1]].cumsum(1)
+        for n in (0, 1)
+    )
+    return np.array([np.interp(*draw) for draw in zip(tokens, np.maximum.accumulate(costs, 1), gains, strict=True)])
+
+
 @np.errstate(invalid="ignore", divide="ignore")
 def compare(methods: dict[str, Method], against: str, prompts: set[str]) -> Results:
     """A difference is over the prompts that both sides have."""
@@ -91,7 +109,7 @@ def compare(methods: dict[str, Method], against: str, prompts: set[str]) -> Resu
         return [draws(side, shared) for side in sides] if shared else []
 
     ends = [[method for method in methods.values() if method.forced == mode] for mode in ("direct", "think")]
-    forced = [end[0] for end in ends] if all(len(end) == 1 for end in ends) else []
+    forced = [end[0] for end in ends] if all(ends) else []  # of several, the first
     results: dict[str, dict[str, np.ndarray]] = {}
     for name, method in methods.items():
         if forced and not method.forced and RANDOM not in results and (sides := on_shared(*forced)):
@@ -101,10 +119,12 @@ def compare(methods: dict[str, Method], against: str, prompts: set[str]) -> Resu
         results[name] = row = dict(zip(MEASURES, alone[0], strict=True))
         if name != against and (sides := on_shared(method, methods[against])):
             row["score_difference"], _, row["tokens_difference"] = sides[0] - sides[1]
-        if forced and not method.forced and (sides := on_shared(method, *forced)):
+        if forced and method not in forced and (sides := on_shared(method, *forced)):
             (score, thinks, tokens), never, always = sides
             shares = {"at_rate": thinks, "at_tokens": ((tokens - never[2]) / (always[2] - never[2])).clip(0, 1)}
             row |= {key: score - never[0] - share * (always[0] - never[0]) for key, share in shares.items()}
+            shared = sorted(prompts.intersection(method.prompts, *(end.prompts for end in forced)))
+            row["over_length"] = score - by_length(forced[0], forced[1], shared, tokens)
     return {name: {key: with_interval(values) for key, values in row.items()} for name, row in results.items()}
 
 
@@ -127,6 +147,7 @@ def cells_of(results: Results, measure: str, against: str) -> list[Cells]:
         "tokens_difference": (f"tokens less {spaced(against)}", 1, "+.1f"),
         "at_rate": ("over random, same think rate", scale, f"+{digits}"),
         "at_tokens": ("over random, same tokens", scale, f"+{digits}"),
+        "over_length": ("over prompt length, same tokens", scale, f"+{digits}"),
     }
 
     def cell(estimate: list[float], factor: int, spec: str) -> str:

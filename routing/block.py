@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from routing.states import States
+from routing.states import Reading, States
 from weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 
 SHUT = -30.0  # the input of our neurons' gates, at most, on every token but the switch
@@ -36,6 +36,10 @@ class Neurons:
 
     def output(self, states: States) -> Tensor:
         return self.activity(states) @ self.down.float()
+
+    def removed(self, states: States) -> States:
+        """The states as they would be without these neurons."""
+        return replace(states, x=states.x - self.output(states))
 
 
 @dataclass(frozen=True)
@@ -82,21 +86,27 @@ class LastBlock:
         rows = weights.get(HEAD, weights[EMBEDDING])[: source.chat.vocab_size].float() * weights["model.norm.weight"]
         return LastBlock(names, Neurons(gate, up, down.T), Head(rows, source.config.rms_norm_eps))
 
-    def spare(self, switch: States, others: States, count: int) -> list[int]:
-        """The one or two that an earlier fit wrote. Up to `count`, then those whose loss changes other tokens least."""
+    def effects(self, states: States) -> Tensor:
+        """[tokens, neurons]: the length of each neuron's output, as the final norm leaves it."""
+        return self.mlp.activity(states).abs() / self.head.size(states.x) * self.mlp.down.float().norm(dim=1)
 
-        def effect(states: States) -> Tensor:
-            return self.mlp.activity(states) / self.head.size(states.x) * self.mlp.down.float().norm(dim=1)
+    def written(self, reading: Reading) -> list[int]:
+        """The neurons of an earlier fit: far shut on other tokens, and at work at the switch."""
+        shut = (reading.others.n[:2048] @ self.mlp.gate.float().T).quantile(0.99, dim=0) < SHUT / 4
+        return (shut & (self.effects(reading.switch).amax(0) > 0.01)).nonzero()[:, 0].tolist()
 
+    def spare(self, others: States, count: int) -> list[int]:
+        """The neurons whose loss changes these tokens least."""
         some = others[:: 1 + len(others) // 2048]
-        shut = (some.n @ self.mlp.gate.float().T).quantile(0.99, dim=0) < SHUT / 4
-        written = (shut & (effect(switch).abs().amax(0) > 0.01)).nonzero()[:, 0].tolist()
-        quietest, head = effect(some).square().mean(0).argsort()[:24].tolist(), self.head.narrowed(some.x)
-        quietest.sort(key=lambda index: head.divergence(some.x, some.x - self.mlp[[index]].output(some)).mean().item())
-        return list(dict.fromkeys(written + quietest))[: max(count, min(len(written), 2))]
+        quietest, head = self.effects(some).square().mean(0).argsort()[:24].tolist(), self.head.narrowed(some.x)
+        quietest.sort(key=lambda index: head.divergence(some.x, self.mlp[[index]].removed(some).x).mean().item())
+        return quietest[:count]
 
-    def with_neurons(self, indices: list[int], neurons: Neurons) -> dict[str, Tensor]:
-        """The MLP's weights by name, with these neurons in place of the old ones."""
+    def with_neurons(self, indices: list[int], neurons: Neurons | None = None) -> "LastBlock":
+        """With these neurons in place of the old ones, or else with zeros."""
         gate, up, down = self.mlp.gate.clone(), self.mlp.up.clone(), self.mlp.down.clone()
-        gate[indices], up[indices], down[indices] = neurons.gate, neurons.up, neurons.down
-        return dict(zip(self.names, (gate, up, down.T.contiguous()), strict=True))
+        gate[indices], up[indices], down[indices] = (neurons.gate, neurons.up, neurons.down) if neurons else (0, 0, 0)
+        return replace(self, mlp=Neurons(gate, up, down))
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, (self.mlp.gate, self.mlp.up, self.mlp.down.T.contiguous()), strict=True))

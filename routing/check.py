@@ -18,7 +18,7 @@ def measure(head: Head, direct_id: int, old: Neurons, new: Neurons, unseen: Read
     """`new` has the dtype in which it will be saved. `odds` are the log-odds of thinking that the router wants."""
 
     def edited(states: States) -> Tensor:
-        return states.x - old.output(states) + new.output(states)
+        return old.removed(states).x + new.output(states)
 
     before, after = head.logits(unseen.switch.x), head.logits(edited(unseen.switch))
     thinks = 1 - after.softmax(1)[:, direct_id]

@@ -70,7 +70,7 @@ def show(folder: Path) -> None:
     verdict = "gains" if low > 0 else "LOSES" if high < 0 else "gains nothing that can be told from noise:"
     say(f"Over all prompts, thinking {verdict} {signed(*whole['gain'])}.")
     if cut_off := summary["think_cut_off_rate"]:
-        say(f"{cut_off:.0%} of thoughts were cut off. They count as losses here, but such prompts are made to think.")
+        say(f"{cut_off:.0%} of thoughts were cut off. They count as losses here, but are routed as if they were right.")
     if summary["check"]:
         say(f"On replies that it was not fitted to: {describe(summary['check'])}")
     if "chance" not in summary:  # version 0.2 wrote no more

@@ -44,7 +44,7 @@ def test_seeds_are_grouped_and_every_figure_matches_a_count_by_hand(tmp_path):
     assert list(found) == ["always", "never", "random-router", "ours"]
     lead = 7 / 8 - (0.5 + 3 / 8 * 0.5)
     expected = {"score": 7 / 8, "thinks": 3 / 8, "tokens": 10, "score_difference": -1 / 8, "tokens_difference": -10}
-    expected |= {"at_rate": lead, "at_tokens": lead}
+    expected |= {"at_rate": lead, "at_tokens": lead, "over_length": 0}  # equal lengths go in the order of their text
     assert {name: values[0] for name, values in found["ours"].items()} == pytest.approx(expected)
 
     command(plot, runs=folders, against="never", out=tmp_path / "out")
@@ -112,7 +112,8 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
     for old, new in {
         '"random"': f'"{trained / "sft"}"',
         "27000": "90",
-        "4500": "600",  # enough for the switch to get its 200 prompts
+        "4500": "600",
+        "prompts = 200": "prompts = 400",  # as a half-trained toy is hard to fit
         "360": "9",
         "rounds = 50": "rounds = 1",
         "rounds = 150": "rounds = 1",

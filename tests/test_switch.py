@@ -176,10 +176,10 @@ def test_a_cut_off_thought_is_not_charged_another_prompts_lowest_reward():
     assert labels.gain[order].tolist() == [0.5, 5]
 
 
-def test_a_prompt_whose_thought_was_cut_off_is_routed_as_one_that_gains():
+def test_a_prompt_whose_thought_was_cut_off_is_routed_as_if_it_had_ended_well():
     found = [("a", "direct", 0, None), ("a", "think", 1, None), ("b", "direct", 1, None), ("b", "think", 0, "cut off")]
-    labels, order = labels_of(found)
-    assert (labels.gain[order].tolist(), labels.hoped_gain[order].tolist()) == ([1, -1], [1, 1])
+    labels, order = labels_of([*found, ("c", "direct", 0, None), ("c", "think", 0, "cut off")])
+    assert (labels.gain[order].tolist(), labels.hoped_gain[order].tolist()) == ([1, -1, 0], [1, 0, 1])
 
 
 def router_of(gain, cost):
