@@ -5,11 +5,20 @@ python bench.py --gpu                           checks and speed on one GPU, wit
 python bench.py --fit                           does training fit in a GPU's memory? Needs no GPU
 """
 
+import gc
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from runtime import flags
-from runtime.log import require
+import torch
+
+from benchmarks import commands, cpu, fit, gpu
+from data.sources import read_gsm8k
+from runtime import flags, ranks
+from runtime.device import precision
+from runtime.log import require, say
 from runtime.settings import Computing
 
 
@@ -52,22 +61,6 @@ class Config(Computing):
         require(self.fit or not self.model, "--model is for --fit. The CPU benchmarks take --cpu-model")
 
 
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import gc
-from collections.abc import Iterable
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import torch
-
-from benchmarks import commands, cpu, fit, gpu
-from data.sources import read_gsm8k
-from runtime import ranks
-from runtime.device import precision
-from runtime.log import say
-
 CPU = {"sample": cpu.sampling, "sft": cpu.training, "dpo": cpu.dpo_round}
 CPU |= {"waits": commands.waits, "logprobs": commands.logprobs, "scaling": commands.scaling}
 
@@ -106,4 +99,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

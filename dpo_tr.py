@@ -8,12 +8,27 @@ only if thinking wins more than sigmoid(alpha) of its mixed pairs, those with a 
 """
 
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from runtime import flags
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import LanguageModel
+from ops.scores import reply_scores
+from runtime import flags, ranks
 from runtime.log import require
+from text.prompts import Sample
+from training import sharding
+from training.batches import Terms, micro_batches, reply_logprobs
+from training.pairs import Pair, diagnostics, forecast, mark, pair_metrics, token_masks, with_even_odds
+from training.rounds import Rollouts, Round
+from training.run import Run
 from training.settings import Online
+from training.sharding import backward, copy_weights, step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,29 +54,6 @@ class Config(Online):
         flags.require_positive(self, "beta", "pairs_per_update")
         require(math.isfinite(self.alpha + self.alpha_per_1k), "--alpha and --alpha-per-1k must be finite numbers")
         require(0 <= (self.anchor or 0) < math.inf, "--anchor must be 0 or a positive number")
-
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import random
-from collections.abc import Iterator
-from functools import partial
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from model import LanguageModel
-from ops.scores import reply_scores
-from runtime import ranks
-from text.prompts import Sample
-from training import sharding
-from training.batches import Terms, micro_batches, reply_logprobs
-from training.pairs import Pair, diagnostics, forecast, mark, pair_metrics, token_masks, with_even_odds
-from training.rounds import Rollouts, Round
-from training.run import Run
-from training.sharding import backward, copy_weights, step
 
 
 @dataclass(frozen=True)
@@ -219,4 +211,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

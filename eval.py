@@ -6,13 +6,29 @@
 The think rate stands beside every score, since either one alone says little.
 """
 
+import json
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
-from runtime import flags
+from graders import functions, gradable, ifeval
+from report.frontier import FRONTIER_FIELDS, frontier
+from report.judging import Judge, probe, reward_judge, server_judge
+from report.summary import summarise
+from reward import identify_reward, load_reward, score
+from runtime import flags, ranks
+from runtime.files import digest, write_json
 from runtime.log import describe, require, say
+from runtime.outputs import Output
 from runtime.settings import Mode, Preset, Reporting, Sampling
+from sample import Sampler, sample, with_dial
+from text import replies
 from text.client import Server
 from text.dial import Dial
+from text.prompts import encode_prompts, in_both_modes
+from text.rows import Row, read_rows, without_hidden_tests, write_rows
+from weights import checkpoint
 
 GRADING = ("task", "judge", "judge_prompt", "baseline", "url", "request")  # settings that leave the replies alone
 
@@ -61,29 +77,6 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
         if self.task != "judge":
             return self.task
         return "" if self.url else str(self.judge)
-
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import json
-from collections import Counter
-from functools import partial
-from pathlib import Path
-
-from graders import functions, gradable, ifeval
-from report.frontier import FRONTIER_FIELDS, frontier
-from report.judging import Judge, probe, reward_judge, server_judge
-from report.summary import summarise
-from reward import identify_reward, load_reward, score
-from runtime import ranks
-from runtime.files import digest, write_json
-from runtime.outputs import Output
-from sample import Sampler, sample, with_dial
-from text import replies
-from text.prompts import encode_prompts, in_both_modes
-from text.rows import Row, read_rows, without_hidden_tests, write_rows
-from weights import checkpoint
 
 
 def generate(prompts: list[Row], config: Config, saved: Path | None) -> list[list[Row]]:
@@ -203,4 +196,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

@@ -7,11 +7,24 @@ trains, so there is no old policy to keep, and neither method has a reference.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean, pstdev
 
-from runtime import flags
+import torch
+
+from model import LanguageModel
+from ops.packing import Example
+from runtime import flags, ranks
 from runtime.log import require
+from text.prompts import Sample
+from text.replies import penalised
+from training import sharding
+from training.batches import Terms, micro_batches, reply_logprobs
+from training.rounds import Rollouts
+from training.run import Run
 from training.settings import Online
+from training.sharding import backward, copy_weights, step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,26 +47,6 @@ class Config(Online):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(math.isfinite(self.price) and 0 < self.epsilon < 1, "--price must be finite, and --epsilon from 0 to 1")
-
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-from collections.abc import Iterator
-from statistics import fmean, pstdev
-
-import torch
-
-from model import LanguageModel
-from ops.packing import Example
-from runtime import ranks
-from text.prompts import Sample
-from text.replies import penalised
-from training import sharding
-from training.batches import Terms, micro_batches, reply_logprobs
-from training.rounds import Rollouts
-from training.run import Run
-from training.sharding import backward, copy_weights, step
 
 
 @dataclass(frozen=True)
@@ -132,4 +125,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

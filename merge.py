@@ -4,12 +4,25 @@ python merge.py --models runs/think runs/direct --weights 0.8 0.2 --out runs/mer
 """
 
 import math
+from copy import copy
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
+from pathlib import Path
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from runtime import flags
+from runtime.files import digest, write_json
 from runtime.log import require, say
+from runtime.outputs import Output, Record
 from runtime.settings import Writing
+from weights import checkpoint, export, hc_smoe
+from weights.architecture import Json
+from weights.card import card
+from weights.checkpoint import INDEX, read_json
+from weights.merging import Source, check_alike, linear, ties
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,24 +44,6 @@ class Config(Writing):
     data: str | None = None
     """For hc-smoe: a prompts or SFT file, on whose first rows the experts are compared."""
 
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-from copy import copy
-from functools import reduce
-from pathlib import Path
-
-import torch
-from torch import Tensor
-
-from runtime.files import digest, write_json
-from runtime.outputs import Output, Record
-from weights import checkpoint, export, hc_smoe
-from weights.architecture import Json
-from weights.card import card
-from weights.checkpoint import INDEX, read_json
-from weights.merging import Source, check_alike, linear, ties
 
 SHARD_BYTES = 2**28  # a shard waits in memory until it is full
 
@@ -139,4 +134,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

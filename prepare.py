@@ -15,13 +15,21 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from data import assorted, benchmarks, public, sources, words
+from data import assorted, benchmarks, public, recipes, sources, words
 from data.settings import Splitting
-from runtime import flags
+from data.sources import Problem
+from data.splitting import BothModes, Splitter, sft_pair
+from data.teacher import Teacher
+from runtime import flags, ranks
+from runtime.files import digest, files_in
 from runtime.flags import require_positive
 from runtime.log import UserError, is_main, require, say
+from runtime.outputs import Output
 from runtime.settings import Precision, Preset, Sampling, Writing
-from text.rows import Row
+from text.chats import prompt_row
+from text.overlap import Tests
+from text.rows import Row, read_rows, write_rows
+from weights import checkpoint
 
 WHOLE = (*sources.TASKS, "gsm8k", "words", "assorted")  # sources that come with their own splits and replies
 PARTS = {"assorted": ("gsm8k", "svamp")}  # the public sets in a source, each of which takes a --path
@@ -95,22 +103,6 @@ class Config(Preset, Writing, Splitting):
             require(paths[name] is None, f"{name} takes one path, which may be a folder")
             paths[name] = path
         return paths
-
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-from data import recipes
-from data.sources import Problem
-from data.splitting import BothModes, Splitter, sft_pair
-from data.teacher import Teacher
-from runtime import ranks
-from runtime.files import digest, files_in
-from runtime.outputs import Output
-from text.chats import prompt_row
-from text.overlap import Tests
-from text.rows import read_rows, write_rows
-from weights import checkpoint
 
 
 def problem_pair(problem: Problem) -> BothModes:
@@ -248,4 +240,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

@@ -6,10 +6,35 @@ A reward sees the prompt and the answer, never the thought. Otherwise it would p
 thought's length and style rather than for what the thought achieved.
 """
 
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
 
-from runtime import flags
+import numpy as np
+import torch
+from torch import nn
+
+from graders import GRADERS, functions, gradable, grader, part_for, parts
+from model import Backbone
+from ops.attention import packed_attention
+from ops.linear import Linear
+from ops.packing import flatten, pack
+from runtime import flags, journal, ranks
+from runtime.device import compute_dtype, device
+from runtime.files import digest, fingerprint
+from runtime.log import progress, require, say
+from runtime.outputs import Output, file_output
 from runtime.settings import Precision, Preset, Reporting
+from text.chats import REPLIES, conversation, tidied
+from text.replies import reply_fields, without_thought
+from text.rows import Row, grouped, read_rows, write_rows
+from weights import checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,37 +50,6 @@ class Config(Preset, Reporting):
     dtype: Precision = "auto"
     """A reward model's precision. auto is bf16 where the hardware has it, and else fp32."""
 
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import math
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain
-from pathlib import Path
-from statistics import fmean
-
-import numpy as np
-import torch
-from torch import nn
-
-from graders import GRADERS, functions, gradable, grader, part_for, parts
-from model import Backbone
-from ops.attention import packed_attention
-from ops.linear import Linear
-from ops.packing import flatten, pack
-from runtime import journal, ranks
-from runtime.device import compute_dtype, device
-from runtime.files import digest, fingerprint
-from runtime.log import progress, require, say
-from runtime.outputs import Output, file_output
-from text.chats import REPLIES, conversation, tidied
-from text.replies import reply_fields, without_thought
-from text.rows import Row, grouped, read_rows, write_rows
-from weights import checkpoint
 
 Reward = Callable[[list[Row]], Iterator[Row]]  # prompt rows with a `response` in; for each, its `reward` out
 
@@ -231,4 +225,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

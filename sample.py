@@ -9,12 +9,38 @@ Sequences wait in one queue, join the batch when the cache has room, and leave i
 the cache runs out of pages, the youngest sequence gives its own back and is recomputed later.
 """
 
+import gc
+import math
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from runtime import flags
+import numpy as np
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from model import LanguageModel
+from ops.cache import PAGE
+from ops.draw import draw, exact_logits, log_odds_against
+from ops.graphs import Graphs, padded
+from ops.prefill import Entry, Lenders, prefill
+from runtime import flags, journal, ranks
+from runtime.device import compute_dtype
+from runtime.files import digest
 from runtime.log import describe, progress, require, say
+from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
+from text.chats import END_THINK, Message, prompt_row
 from text.dial import Dial
+from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups
+from text.rows import Row, read_rows, write_rows
+from weights import checkpoint
+from weights.frozen import PREFILL_TOKENS, cache_for, compile_blocks, frozen_copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,38 +65,6 @@ class Config(Preset, Reporting, Dial, Sampling):
         require(self.out or not self.data, "--data needs --out, the file to write")
         require(self.data or self.think_rate is None, "--think-rate ranks the prompts of --data: try --think-bias")
 
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import gc
-import math
-import random
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-from tokenizers.decoders import DecodeStream
-from torch import Tensor
-
-from model import LanguageModel
-from ops.cache import PAGE
-from ops.draw import draw, exact_logits, log_odds_against
-from ops.graphs import Graphs, padded
-from ops.prefill import Entry, Lenders, prefill
-from runtime import journal, ranks
-from runtime.device import compute_dtype
-from runtime.files import digest
-from runtime.outputs import Output, file_output
-from text.chats import END_THINK, Message, prompt_row
-from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups
-from text.rows import Row, read_rows, write_rows
-from weights import checkpoint
-from weights.frozen import PREFILL_TOKENS, cache_for, compile_blocks, frozen_copy
 
 BURST = 8  # steps that a GPU takes before the host looks at the tokens
 
@@ -346,4 +340,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

@@ -7,12 +7,31 @@ token is part of the reply and so, by default, of the loss: the model ends up th
 """
 
 import math
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Literal
 
-from runtime import flags
+import torch
+from torch import Tensor
+
+from model import LanguageModel, balancing_loss
+from ops.packing import Example
+from runtime import flags, ranks
+from runtime.files import digest
 from runtime.log import require, say
+from text.chats import demonstration
+from text.rows import read_rows
+from training import epochs, sharding
+from training.batches import Terms, micro_batches, reply_logprobs, totals
+from training.corpus import Corpus, tokenize
+from training.run import Run
 from training.settings import Training
+from training.sharding import backward, step
+from weights import checkpoint, toy
+from weights.hybrid import with_switch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,32 +79,6 @@ class Config(Training):
         flags.require_positive(self, "epochs", "max_steps", "lr", "clip", "batch_tokens", "max_length", "val_every")
         require(0 <= self.warmup <= 1 and 0 <= self.val_share < 1, "--warmup and --val-share must be between 0 and 1")
         require(0 <= (self.router_aux_loss_coef or 0) < math.inf, "--router-aux-loss-coef must be 0 or more")
-
-
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import random
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-
-import torch
-from torch import Tensor
-
-from model import LanguageModel, balancing_loss
-from ops.packing import Example
-from runtime import ranks
-from runtime.files import digest
-from text.chats import demonstration
-from text.rows import read_rows
-from training import epochs, sharding
-from training.batches import Terms, micro_batches, reply_logprobs, totals
-from training.corpus import Corpus, tokenize
-from training.run import Run
-from training.sharding import backward, step
-from weights import checkpoint, toy
-from weights.hybrid import with_switch
 
 
 def split(corpus: Corpus, limit: int, config: Config) -> tuple[list[int], list[int]]:
@@ -178,4 +171,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

@@ -14,11 +14,16 @@ from functools import partial
 from pathlib import Path
 
 from data.benchmarks import TASKS
+from data.recipes import MODES
+from experiments.stages import Stages, set_aside_format_1
 from graders import GRADERS, gradable
-from runtime.flags import from_command_line, read_preset, require_positive, run, runs_folder
+from prepare import WHOLE
+from runtime import flags
+from runtime.flags import read_preset, require_positive, runs_folder
 from runtime.log import describe, optional_import, require, say
 from text.overlap import Tests
 from text.rows import Row, read_rows, write_rows
+from weights import checkpoint
 
 RECIPES = ("paired", "combined", "ratio", "sequential")
 
@@ -54,15 +59,6 @@ class Config:
             require(entry.partition("=")[0] in TASKS, f"--benchmark and --outside take {', '.join(TASKS)}")
 
 
-if __name__ == "__main__":
-    command_line = from_command_line(Config)
-
-from data.recipes import MODES
-from experiments.stages import Stages, set_aside_format_1
-from prepare import WHOLE
-from weights import checkpoint
-
-
 class Study:
     def __init__(self, config: Config) -> None:
         self.config, self.out = config, Path(config.out or runs_folder(Path(config.preset).stem, config.seed) / "study")
@@ -75,8 +71,8 @@ class Study:
 
     def fetch(self, entry: str) -> Path:
         name, _, path = entry.partition("=")
-        flags = {"preset": None, "source": name} | ({"path": path} if path else {})
-        self.stages.run("prepare", self.out / "data" / name, **flags)
+        given = {"preset": None, "source": name} | ({"path": path} if path else {})
+        self.stages.run("prepare", self.out / "data" / name, **given)
         return self.out / "data" / name / "test.jsonl"
 
     def add_tests(self, rows: list[Row], names: list[str], task: str) -> None:
@@ -159,4 +155,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    run(main, command_line)
+    flags.run(main, Config)

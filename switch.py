@@ -9,11 +9,36 @@ Check: nothing else may change, so each mode's replies are as they were. Any eng
 """
 
 import math
+import random
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
-from runtime import flags
+import numpy as np
+import torch
+from torch import Tensor
+
+from graders import gradable
+from reward import identify_reward, load_reward, score
+from routing import check, probe, replies, states, tradeoff
+from routing.block import LastBlock
+from routing.labels import Labels, labelled
+from routing.neurons import fit_guard, fit_neurons
+from routing.probe import Probe, Ridge, Router
+from routing.states import Reading, States
+from runtime import flags, ranks
+from runtime.device import now
+from runtime.files import digest
 from runtime.log import UserError, require, say
+from runtime.outputs import Output
 from runtime.settings import Preset, Sampling, Writing
+from sample import Sampler
+from text.prompts import encode_prompts
+from text.replies import text_of
+from text.rows import Row, read_rows, without_hidden_tests, write_rows
+from weights import checkpoint, export
+from weights.card import card
+from weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,36 +89,6 @@ class Config(Preset, Writing, Sampling):
 
 FEWEST = 20  # prompts
 
-if __name__ == "__main__":
-    command_line = flags.from_command_line(Config)
-
-import random
-from functools import cache, partial
-from pathlib import Path
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from graders import gradable
-from reward import identify_reward, load_reward, score
-from routing import check, probe, replies, states, tradeoff
-from routing.block import LastBlock
-from routing.labels import Labels, labelled
-from routing.neurons import fit_guard, fit_neurons
-from routing.probe import Probe, Ridge, Router
-from routing.states import Reading, States
-from runtime import ranks
-from runtime.device import now
-from runtime.files import digest
-from runtime.outputs import Output
-from sample import Sampler
-from text.prompts import encode_prompts
-from text.replies import text_of
-from text.rows import Row, read_rows, without_hidden_tests, write_rows
-from weights import checkpoint, export
-from weights.card import card
-from weights.checkpoint import Checkpoint
 
 POINT = ("keep", "think_rate", "price")  # the flags that choose a point on the curve
 
@@ -252,4 +247,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, command_line)
+    flags.run(main, Config)

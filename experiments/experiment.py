@@ -163,4 +163,4 @@ def main(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    flags.run(main, flags.from_command_line(Config))
+    flags.run(main, Config)

@@ -11,8 +11,8 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Collection, Mapping
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -115,27 +115,15 @@ def parse(cls: Any, command: str, argv: list[str]) -> Any:
     return replace(config, **{name: with_home(value) for name, value in vars(config).items()})
 
 
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    """End the command with one line and no traceback if the mistake is the user's."""
+def run(main: Callable[[Any], None], cls: Any) -> None:
+    """Call `main` with the command line as a `cls`. A user's mistake ends in one line, with no traceback."""
     try:
-        yield
+        main(parse(cls, Path(sys.argv[0]).stem, sys.argv[1:]))
     except (UserError, OSError) as error:
         print("error: " + " ".join(str(error).split()), file=sys.stderr)
         sys.exit(128 + error.args[0] if isinstance(error, Stopped) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def from_command_line(cls: Any) -> Any:
-    """The running script's flags. It asks before it imports torch, so that --help and a mistake answer at once."""
-    with one_line_errors():
-        return parse(cls, Path(sys.argv[0]).stem, sys.argv[1:])
-
-
-def run(main: Callable[[Any], None], config: object) -> None:
-    with one_line_errors():
-        main(config)
 
 
 def make_preset_data(preset: str | None, data: str, seed: int) -> None:

@@ -64,10 +64,9 @@ def test_training_loads_no_data_preparation_report_judge_or_client(trainer):
 
 
 @pytest.mark.parametrize("script", [file.name for file in ROOT.glob("[a-z]*.py") if file.name != "model.py"])
-def test_help_does_not_wait_for_torch(script):
-    code = [sys.executable, "-X", "importtime", script, "--help"]
-    done = subprocess.run(code, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0 and script in done.stdout and "tyro" in done.stderr and " torch" not in done.stderr
+def test_a_command_has_one_guard_at_its_end(script):
+    text = (ROOT / script).read_text()
+    assert text.count("__name__ ==") == 1 and text.endswith('if __name__ == "__main__":\n    flags.run(main, Config)\n')
 
 
 def test_the_readme_states_the_size():
