@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 SCRIPTS = ("prepare", "sft", "dpo_tr", "grpo", "switch", "sample", "reward", "eval", "merge", "plot", "study", "bench")
-COMMANDS = {name: name for name in SCRIPTS} | {"experiment": "experiments.experiment"}
+COMMANDS = {name: name for name in SCRIPTS} | {"experiment": "recipes.experiment"}
 
 
 def main() -> None:

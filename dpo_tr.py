@@ -5,13 +5,18 @@
 Each round samples k replies a prompt, scores their answers, pairs each prompt's best with its
 worst, and trains on the pairs. Alpha is the price of a thought: a prompt moves towards thinking
 only if thinking wins more than sigmoid(alpha) of its mixed pairs, those with a reply in each mode.
+
+The switch is the token of a reply that decides its mode. The loss is the paper's, `dpo_tr_loss`,
+unless --anchor is above 0: then it is our `anchored_loss`. A run prints which one it uses.
 """
 
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +25,24 @@ from torch import Tensor
 from model import LanguageModel
 from ops.scores import reply_scores
 from runtime import flags, ranks
-from runtime.log import require
+from runtime.log import require, say
 from text.prompts import Sample
 from training import sharding
-from training.batches import Terms, micro_batches, reply_logprobs
-from training.pairs import Pair, diagnostics, forecast, mark, pair_metrics, token_masks, with_even_odds
-from training.rounds import Rollouts, Round
-from training.run import Run
+from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
+from training.pairs import (
+    Pair,
+    diagnostics,
+    examples_of,
+    forecast,
+    mark_pairs_in_rows,
+    pair_metrics,
+    switch_rows,
+    token_masks,
+    with_even_odds,
+)
+from training.rounds import Rounds
 from training.settings import Online
-from training.sharding import backward, copy_weights, step
+from training.sharding import backward, step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +68,6 @@ class Config(Online):
         flags.require_positive(self, "beta", "pairs_per_update")
         require(math.isfinite(self.alpha + self.alpha_per_1k), "--alpha and --alpha-per-1k must be finite numbers")
         require(0 <= (self.anchor or 0) < math.inf, "--anchor must be 0 or a positive number")
-
-
-@dataclass(frozen=True)
-class Start:
-    """What the loss needs to know of the starting model and the flags."""
-
-    switch: int = 0  # the switch's place in a reply
-    always_thinks: bool = False  # if so, the reference is given even odds at the switch
-    priced: bool = True  # else this is plain online DPO, with no choice to learn
-    anchor: float = 0.0
 
 
 def dpo_tr_loss(scores: Tensor, lengths: Tensor, label: Tensor) -> Tensor:
@@ -99,7 +103,8 @@ def choose_pair(group: list[Sample], rng: random.Random) -> Pair | None:
     return Pair(best, other, 0.5) if other and merit(best) > -math.inf else None
 
 
-def choose_pairs(groups: list[list[Sample]], rng: random.Random) -> list[Pair]:
+def choose_pairs(groups: list[list[Sample]], round: int, config: Config) -> list[Pair]:
+    rng = random.Random(f"{config.seed} pairs {round}")
     return [pair for group in groups if (pair := choose_pair(group, rng))]
 
 
@@ -111,103 +116,121 @@ def pair_losses(log_ratios: Tensor, pairs: list[Pair], config: Config) -> Tensor
     return dpo_tr_loss(reply_scores(log_ratios, lengths, prices, config.beta), lengths, label)
 
 
-def anchored_loss(logprobs: Tensor, reference: Tensor, pairs: list[Pair], config: Config, start: Start) -> Tensor:
-    """The pairs' summed loss, with only the choice of mode left free. A reply's body is all of it but the switch.
+def anchored_loss(policy: Tensor, reference: Tensor, pairs: list[Pair], switch_place: int, config: Config) -> Tensor:
+    """Our variant, summed over the pairs. It leaves only the choice of mode free to move.
 
-    Under the paper's loss a mixed pair can widen its margin by making a right thought less likely,
-    and both of its switch tokens can lose their probability to some third token.
+        loss = dpo_tr_loss + anchor / 2 * (sum over body tokens of r^2  +  r_either^2)
+
+    A reply's body is all of it but the switch token, and r is a token's log policy - log reference. In a mixed pair,
+    dpo_tr_loss sees the two switch tokens alone, and r_either is r for their summed probability. Without these, such
+    a pair can widen its margin by making a right thought less likely, and both switch tokens can lose to a third.
     """
-    body, mixed = token_masks(pairs, start.switch, logprobs.device)
-    log_ratios = logprobs - reference
-    either, either_before = (values[mixed & ~body].view(-1, 2).logsumexp(1) for values in (logprobs, reference))
-    drift = torch.cat([log_ratios * body, either - either_before]).square().sum() / 2
-    return pair_losses(log_ratios * ~(body & mixed), pairs, config).sum() + start.anchor * drift
+    switches = switch_rows(pairs, switch_place, policy.device)  # [mixed pairs, 2]
+    is_body, in_mixed_pair = token_masks(pairs, switch_place, policy.device)
+    r = policy - reference
+    r_either = policy[switches].logsumexp(1) - reference[switches].logsumexp(1)
+    drift = r.where(is_body, 0).square().sum() + r_either.square().sum()
+    return pair_losses(r.where(~(is_body & in_mixed_pair), 0), pairs, config).sum() + (config.anchor or 0) / 2 * drift
 
 
 def losses(
-    policy: LanguageModel, reference: Callable[..., Tensor], pairs: list[Pair], config: Config, start: Start
+    policy: LanguageModel,
+    reference: Callable[..., Tensor],
+    pairs: list[Pair],
+    config: Config,
+    switch_place: int = 0,
+    even_odds: bool = False,
 ) -> Iterator[Terms]:
-    """Each micro-batch's share of the mean loss over the pairs."""
+    """Each micro-batch's share of the mean loss over the pairs. `switch_place` counts a reply's tokens before it."""
     lengths = [len(pair.chosen.example) + len(pair.rejected.example) for pair in pairs]
     for batch in micro_batches(pairs, lengths, config.micro_batch_tokens):
-        examples = [half for pair in batch.items for half in pair.examples]
+        examples = examples_of(batch.items)
         with torch.no_grad():  # the same packing and kernels as the policy, so equal weights give exactly 0
             reference_logprobs = reply_logprobs(reference, examples)
-            if start.always_thinks:
-                reference_logprobs = with_even_odds(reference_logprobs, batch.items, start.switch)
+            if even_odds:
+                reference_logprobs = with_even_odds(reference_logprobs, batch.items, switch_place)
         logprobs = reply_logprobs(policy, examples)
         log_ratios = logprobs - reference_logprobs
-        if start.anchor:
-            loss = anchored_loss(logprobs, reference_logprobs, batch.items, config, start)
+        if config.anchor:
+            loss = anchored_loss(logprobs, reference_logprobs, batch.items, switch_place, config)
         else:
             loss = pair_losses(log_ratios, batch.items, config).sum()
-        shown = diagnostics(log_ratios, batch, pairs, start.switch, config.beta)
+        shown = diagnostics(log_ratios, batch, pairs, switch_place, config.beta)
         yield {"loss": loss * batch.weight / len(pairs)} | shown
 
 
-def start_of(rollouts: Rollouts, config: Config) -> Start:
-    """A stock hybrid never samples a direct reply, and its odds are too far from even for alpha to mean much."""
-    chat = rollouts.source.chat
-    priced = bool(config.alpha or config.alpha_per_1k or any(row.get("alpha") for row in rollouts.rows))
-    require(chat.switch or not priced, "this model has no switch, so no choice to learn: run sft.py, or give --alpha 0")
-    always_thinks = (priced or config.balanced) and rollouts.always_thinks()
-    if always_thinks:
-        rollouts.balance()
-    # Forced tokens are never sampled, so without an anchor the model can forget them unnoticed.
-    forces_opening = rollouts.balanced and chat.switch is not None and chat.switch.form != "bare"
-    anchor = 0.03 * forces_opening if config.anchor is None else config.anchor
-    return Start(chat.switch_position, always_thinks, priced, anchor)
+def is_priced(rounds: Rounds, config: Config) -> bool:
+    """If not, this is plain online DPO, with no choice of mode to learn."""
+    return bool(config.alpha or config.alpha_per_1k or any(row.get("alpha") for row in rounds.rows))
 
 
-def train(rollouts: Rollouts, run: Run, config: Config) -> None:
-    source, start = rollouts.source, start_of(rollouts, config)
-    policy = sharding.load_policy(source, run.dtype, config)
-    reference = sharding.load_reference(policy, source, run.dtype, config)
+def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
+    """Settle the sampling and the anchor. Also says whether the reference gets even odds of thinking.
+
+    A stock hybrid needs both: it never samples a direct reply, and its odds are too far from even for alpha to matter.
+    """
+    switch, priced = rounds.chat.switch, is_priced(rounds, config)
+    require(switch or not priced, "this model has no switch, so no choice to learn: run sft.py, or give --alpha 0")
+    always_thinks = (priced or config.balanced) and rounds.always_thinks()
+    if always_thinks and not config.balanced:
+        require(config.k % 2 == 0, "this model always thinks, so both modes are forced: give an even --k")
+        say("This model always thinks, so half of its replies are forced into each mode, as with --balanced.")
+        rounds.balanced = True
+    if config.anchor is None:  # forced tokens are never sampled, so without an anchor their loss would go unnoticed
+        config = replace(config, anchor=0.03 if rounds.balanced and switch and switch.form != "bare" else 0)
+    loss = f"anchored, with weight {config.anchor:g}" if config.anchor else "the paper's"
+    say(f"Loss: {loss}. Sampling: {'balanced' if rounds.balanced else 'free'}.")
+    return config, always_thinks
+
+
+def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
+    policy = sharding.load_policy(rounds.source, rounds.run.dtype, config)
+    reference = sharding.load_reference(policy, rounds.source, rounds.run.dtype, config)  # never updated
     optimizer = sharding.adamw(policy, config.lr)
 
-    with run.training(source, policy, optimizer):
-        for round in rollouts.rounds(run):
-            # Sample k replies to each prompt, and score their answers.
-            groups = round.score(round.sample())
-            if start.priced:
-                round.require_both_modes()
+    with rounds.run.training(rounds.source, policy, optimizer):
+        for round in rounds.remaining():
+            # Sample k replies to each prompt from the current policy, and score their answers.
+            rounds.begin(round, policy)
+            groups = rounds.scored_replies(round)
+            if is_priced(rounds, config):
+                rounds.require_both_modes(groups)
 
             # Pair each prompt's best reply with its worst.
-            pairs = choose_pairs(groups, round.rng)
-            mark(pairs)
+            pairs = choose_pairs(groups, round, config)
+            mark_pairs_in_rows(pairs)
+            rounds.save_replies(round, groups)
 
-            # Train on the pairs, a few at a time.
-            for update in round.updates(pairs, config.pairs_per_update):
-                for terms in losses(policy, reference, update.items, config, start):
+            # Make one pass over the pairs, with an update for every few.
+            for some in rounds.updates(pairs, config.pairs_per_update):
+                shares = []
+                for terms in losses(policy, reference, some, config, rounds.chat.switch_position, even_odds):
                     backward(terms["loss"])
-                    update.add(terms)
-                update.end(grad_norm=step(policy, optimizer, config.clip))
+                    shares.append(detached(terms))
+                rounds.end_update(round, totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
 
-            # The next round samples from the new weights.
-            copy_weights(policy, rollouts.sampler)
-            round.log(pair_metrics(pairs))
+            rounds.end(round, groups, examples_of(pairs), pair_metrics(pairs))
+        rounds.finish(policy)
 
 
-def output_of(config: Config, rollouts: Rollouts | None = None) -> Run:
-    name = f"sgt-alpha{config.alpha:g}"
-    if config.alpha_per_1k:
-        name += f"+{config.alpha_per_1k:g}per1k"
-    return (rollouts or Rollouts(config)).run(__file__, f"{name}-balanced" if config.balanced else name)
+def folder_name(config: Config) -> str:
+    by_length = f"+{config.alpha_per_1k:g}per1k" if config.alpha_per_1k else ""
+    return f"sgt-alpha{config.alpha:g}{by_length}{'-balanced' if config.balanced else ''}"
 
 
 @ranks.joined()
 def main(config: Config) -> None:
-    rollouts = Rollouts(config)
+    if flags.lacks_preset_data(config):
+        import_module("prepare").for_preset(config.preset, config.seed)
+    rounds = Rounds(config, __file__, folder_name(config))
+    if not config.dry_run and rounds.run.says_finished():
+        return
+    rounds.load()
+    config, even_odds = suit_to_model(rounds, config)
     if config.dry_run:
-        rollouts.load(config.dtype)
-        start_of(rollouts, config)
-        round = Round(rollouts, 1)
-        pairs = choose_pairs(round.score(round.sample()), round.rng)
-        return forecast(round.replies, pairs, partial(price, config=config))
-    run = ranks.once(lambda: output_of(config, rollouts))
-    if not run.says_finished():
-        rollouts.load(run.dtype)
-        train(rollouts, run, config)
+        groups = rounds.scored_replies(1, saved=False)
+        return forecast(list(chain(*groups)), choose_pairs(groups, 1, config), partial(price, config=config))
+    train(rounds, config, even_odds)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
         require(not (self.responses and self.dialled), "existing --responses cannot be dialled")
         require(self.judge or self.task != "judge", "--task judge needs --judge")
         if self.task == "judge" and self.url:
-            self.key()  # so that experiment.py finds a missing key before it trains
+            self.key()  # so that train.sh finds a missing key before it trains
         require(self.url or not self.judge_prompt, "--judge-prompt is for a judge behind --url")
 
     @property

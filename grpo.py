@@ -9,6 +9,7 @@ trains, so there is no old policy to keep, and neither method has a reference.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from statistics import fmean, pstdev
 
 import torch
@@ -20,11 +21,10 @@ from runtime.log import require
 from text.prompts import Sample
 from text.replies import penalised
 from training import sharding
-from training.batches import Terms, micro_batches, reply_logprobs
-from training.rounds import Rollouts
-from training.run import Run
+from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
+from training.rounds import Rounds
 from training.settings import Online
-from training.sharding import backward, copy_weights, step
+from training.sharding import backward, step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ def group_of(replies: list[Sample], baseline: float | None, config: Config) -> G
     return Group([reply.example for reply in replies], [(reward - centre) / scale for reward in rewards])
 
 
-def losses(policy: LanguageModel, groups: list[Group], config: Config, switch: int) -> Iterator[Terms]:
+def losses(policy: LanguageModel, groups: list[Group], config: Config, switch_place: int) -> Iterator[Terms]:
     """Each micro-batch's share of PPO's clipped loss. As in AdaptThink, a reply's log-ratio is its tokens' mean."""
     replies = [reply for group in groups for reply in zip(group.examples, group.advantages, strict=True)]
     for batch in micro_batches(replies, [len(example) for example, _ in replies], config.micro_batch_tokens):
@@ -74,7 +74,7 @@ def losses(policy: LanguageModel, groups: list[Group], config: Config, switch: i
         for logprobs in as_sampled.split([example.reply_length for example in examples]):
             old = logprobs.detach().clone()
             if config.balanced:  # the mode was forced, so it had even odds
-                old[switch] = math.log(0.5)
+                old[switch_place] = math.log(0.5)
             log_ratios.append((logprobs - old).mean())
         ratio = torch.stack(log_ratios).exp()
         advantage = ratio.new_tensor([advantage for _, advantage in batch.items])
@@ -82,46 +82,42 @@ def losses(policy: LanguageModel, groups: list[Group], config: Config, switch: i
         yield {"loss": -gains.sum() * batch.weight / len(replies)}
 
 
-def train(rollouts: Rollouts, run: Run, config: Config) -> None:
-    policy = sharding.load_policy(rollouts.source, run.dtype, config)
+def train(rounds: Rounds, config: Config) -> None:
+    policy = sharding.load_policy(rounds.load(), rounds.run.dtype, config)
     optimizer = sharding.adamw(policy, config.lr)
 
-    with run.training(rollouts.source, policy, optimizer):
-        baselines = rollouts.thinking_rewards(run) if config.balanced else {}
-        for round in rollouts.rounds(run):
-            # Sample k replies to each prompt, and score their answers.
-            scored = round.score(round.sample())
-            round.require_both_modes()
+    with rounds.run.training(rounds.source, policy, optimizer):
+        baselines = rounds.thinking_rewards() if config.balanced else {}
+        for round in rounds.remaining():
+            # Sample k replies to each prompt from the current policy, and score their answers.
+            rounds.begin(round, policy)
+            scored = rounds.scored_replies(round)
+            rounds.require_both_modes(scored)
+            rounds.save_replies(round, scored)
 
             # Give each reply its advantage.
-            groups = [
-                group_of(replies, baselines.get(tuple(p.ids)), config)
-                for replies, p in zip(scored, round.prompts, strict=True)
-            ]
+            prompts = zip(scored, rounds.prompts_for(round), strict=True)
+            groups = [group_of(replies, baselines.get(tuple(prompt.ids)), config) for replies, prompt in prompts]
 
             # Make one update.
-            for update in round.updates(groups, len(groups)):
-                for terms in losses(policy, update.items, config, rollouts.source.chat.switch_position):
+            for some in rounds.updates(groups, len(groups)):
+                shares = []
+                for terms in losses(policy, some, config, rounds.chat.switch_position):
                     backward(terms["loss"])
-                    update.add(terms)
-                update.end(grad_norm=step(policy, optimizer, config.clip))
+                    shares.append(detached(terms))
+                rounds.end_update(round, totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
 
-            # The next round samples from the new weights.
-            copy_weights(policy, rollouts.sampler)
-            round.log({})
-
-
-def output_of(config: Config, rollouts: Rollouts | None = None) -> Run:
-    return (rollouts or Rollouts(config)).run(__file__, "adaptthink" if config.balanced else "grpo")
+            rounds.end(round, scored, [example for group in groups for example in group.examples], {})
+        rounds.finish(policy)
 
 
 @ranks.joined()
 def main(config: Config) -> None:
-    rollouts = Rollouts(config)
-    run = ranks.once(lambda: output_of(config, rollouts))
-    if not run.says_finished():
-        rollouts.load(run.dtype)
-        train(rollouts, run, config)
+    if flags.lacks_preset_data(config):
+        import_module("prepare").for_preset(config.preset, config.seed)
+    rounds = Rounds(config, __file__, "adaptthink" if config.balanced else "grpo")
+    if not rounds.run.says_finished():
+        train(rounds, config)
 
 
 if __name__ == "__main__":

@@ -70,12 +70,8 @@ class Merge(Output):
         weights, path = check_flags(config), Path(config.out).resolve()
         inputs = [checkpoint.digests(name) for name in filter(None, [*config.models, config.base])]
         data = config.data and digest(config.data)
-        self.recipe: Json = {
-            "method": config.method,
-            "weights": weights,
-            "density": config.density if config.base else None,
-        }
-        self.recipe |= {"data": data, "inputs": inputs}
+        self.recipe: Json = {"method": config.method, "weights": weights, "data": data, "inputs": inputs}
+        self.recipe["density"] = config.density if config.base else None
         names = [f"{path.name}/{name}" for name in ("config.json", "model.safetensors", INDEX)]
         contents = {"models": inputs[: len(weights)], "base": inputs[len(weights) :], "data": data}
         super().__init__(replace(config, weights=weights), __file__, contents, path.parent, path.name, names)
@@ -84,12 +80,7 @@ class Merge(Output):
         """A merge that was moved, or made before there were records, is known by its recipe."""
         if self.record_file.exists() or read_json(self.path / "merge.json").get("recipe") != self.recipe:
             return super().read_record()
-        files = {name: digest(self.folder / name) for name in self.names if (self.folder / name).exists()}
-        return Record(self.identity, files, complete=True)
-
-
-def output_of(config: Config) -> Merge:
-    return Merge(config)
+        return Record(self.identity, self.existing(self.names), complete=True)
 
 
 def outline_of(first: Source, models: list[Source]) -> checkpoint.Checkpoint:
@@ -111,7 +102,7 @@ def main(config: Config) -> None:
     base = Source(config.base, "auto" if form == "inside" else form) if config.base else None
     check_alike(*models, *([base] if base else []))
     require(first.outline.config.num_experts or not config.data, f"hc-smoe needs experts, and {first.name} has none")
-    output = output_of(config)
+    output = Merge(config)
     if output.says_finished():
         return
     outline = outline_of(first, models)

@@ -102,7 +102,7 @@ class Attention(nn.Module):
         self.q_proj = Linear(config.hidden_size, q_size, "qkv" in config.biased)
         self.k_proj = Linear(config.hidden_size, kv_size, "qkv" in config.biased)
         self.v_proj = Linear(config.hidden_size, kv_size, "qkv" in config.biased)
-        self.o_proj = Linear(q_size, config.hidden_size, "o" in config.biased)
+        self.o_proj: nn.Module = Linear(q_size, config.hidden_size, "o" in config.biased)
         norm = nn.RMSNorm if config.qk_norm else nn.Identity
         self.q_norm = norm(config.head_dim, config.rms_norm_eps)
         self.k_norm = norm(config.head_dim, config.rms_norm_eps)
@@ -120,7 +120,7 @@ class MLP(nn.Module):
         super().__init__()
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, "mlp" in config.biased)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, "mlp" in config.biased)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size, "mlp" in config.biased)
+        self.down_proj: nn.Module = Linear(config.intermediate_size, config.hidden_size, "mlp" in config.biased)
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return self.gate_proj(x), self.up_proj(x)

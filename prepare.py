@@ -239,5 +239,11 @@ def main(config: Config) -> None:
             say(f"{path} has {sum(1 for _ in file)} rows")
 
 
+def for_preset(preset: str, seed: int) -> None:
+    """So that a bare `torchrun sft.py` works. A preset whose paths follow the seed has data for each seed."""
+    follows = flags.preset_flags(preset, "prepare", seed=seed) != flags.preset_flags(preset, "prepare")
+    main(flags.parse(Config, "prepare", ["--preset", preset, *([f"--seed={seed}"] if follows else [])]))
+
+
 if __name__ == "__main__":
     flags.run(main, Config)

@@ -40,7 +40,7 @@ from text.dial import Dial
 from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
-from weights.frozen import PREFILL_TOKENS, cache_for, compile_blocks, frozen_copy
+from weights.frozen import PREFILL_TOKENS, FrozenModel, cache_for, compile_blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class Sampler:
 
     def set_weights(self, tensor_of: Callable[[str], Tensor]) -> None:
         self.release()
-        self.model = frozen_copy(self.config, tensor_of, self.dtype)
+        self.model = FrozenModel(self.config, tensor_of, self.dtype)
         if self.compile:
             compile_blocks(self.model)
 

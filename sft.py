@@ -10,6 +10,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -20,12 +21,13 @@ from torch import Tensor
 from model import LanguageModel, balancing_loss
 from ops.packing import Example
 from runtime import flags, ranks
+from runtime.device import now
 from runtime.files import digest
-from runtime.log import require, say
+from runtime.log import describe, progress, require, say
 from text.chats import demonstration
 from text.rows import read_rows
-from training import epochs, sharding
-from training.batches import Terms, micro_batches, reply_logprobs, totals
+from training import sharding, speed
+from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
 from training.corpus import Corpus, tokenize
 from training.run import Run
 from training.settings import Training
@@ -117,54 +119,57 @@ def losses(model: LanguageModel, examples: list[Example], config: Config) -> Ite
 
 
 def objective(terms: Terms, model: LanguageModel, config: Config) -> Tensor:
-    given = config.router_aux_loss_coef
-    return terms["loss"] + (model.config.router_aux_loss_coef if given is None else given) * terms.get(
-        "balancing_loss", 0
-    )
+    weight = model.config.router_aux_loss_coef if config.router_aux_loss_coef is None else config.router_aux_loss_coef
+    return terms["loss"] + weight * terms.get("balancing_loss", 0)
 
 
 def train(source: checkpoint.Checkpoint, corpus: Corpus, run: Run, config: Config) -> None:
     train_rows, val_rows = split(corpus, min(config.max_length, source.config.context), config)
-    batches = epochs.plan(train_rows, corpus.lengths, config.epochs, config.batch_tokens, config.seed, config.max_steps)
+    batches = corpus.batches(train_rows, config.epochs, config.batch_tokens, config.seed, config.max_steps)
     model = sharding.load_policy(source, run.dtype, config)
     optimizer = sharding.adamw(model, config.lr)
 
     with run.training(source, model, optimizer):
-        for update in epochs.updates(run, corpus, batches, config.val_every):
+        remaining = range(run.position.get("step", 0) + 1, len(batches) + 1)
+        for number in progress("sft", len(remaining), "updates", remaining):
             # Sum the gradient over the update's micro-batches.
-            for terms in losses(model, update.items, config):
+            examples, began, shares = corpus.examples(batches[number - 1]), now(), []
+            for terms in losses(model, examples, config):
                 backward(objective(terms, model, config))
-                update.add(terms)
+                shares.append(detached(terms))
 
             # Step, at the rate that the schedule gives.
-            lr = optimizer.param_groups[0]["lr"] = learning_rate(update.number, len(batches), config)
-            update.end(lr=lr, grad_norm=step(model, optimizer, config.clip))
+            lr = optimizer.param_groups[0]["lr"] = learning_rate(number, len(batches), config)
+            metrics = {"step": number} | totals(shares) | {"lr": lr, "grad_norm": step(model, optimizer, config.clip)}
+            metrics["seconds"] = now() - began
+            metrics |= speed.rates(source.config, run.dtype, examples, metrics["seconds"])
 
-            # Now and then, validate.
-            if val_rows and (update.number % config.val_every == 0 or update.number == len(batches)):
-                with torch.no_grad():
-                    update.metrics["val_loss"] = totals(list(losses(model, corpus.examples(val_rows), config)))["loss"]
+            # Now and then, validate. Log, and save the state if that is due.
+            if number % config.val_every == 0 or number == len(batches):
+                if val_rows:
+                    with torch.no_grad():
+                        metrics["val_loss"] = totals(list(losses(model, corpus.examples(val_rows), config)))["loss"]
+                say(describe(metrics))
+            run.reached({"step": number}, metrics)
+        run.finish()
 
 
 def output_of(config: Config) -> Run:
     require(Path(config.data).is_file(), f"{config.data} is not a file")
-    list(
-        islice(read_rows(config.data, demonstration), 2000)
-    )  # so that a file in the wrong form shows before any download
+    list(islice(read_rows(config.data, demonstration), 2000))  # a file in the wrong form shows before any download
     model = "random" if config.model == "random" else checkpoint.identify(config.model)
     return Run(config, __file__, "sft", {"data": digest(config.data), "model": model})
 
 
 @ranks.joined()
 def main(config: Config) -> None:
-    flags.make_preset_data(config.preset, config.data, config.seed)
+    if flags.lacks_preset_data(config):
+        import_module("prepare").for_preset(config.preset, config.seed)
     run = ranks.once(lambda: output_of(config))
     if run.says_finished():
         return
     base = toy.random_checkpoint(config.seed) if config.model == "random" else checkpoint.read(config.model)
-    require(
-        base.config.num_experts or not config.router_aux_loss_coef, "--router-aux-loss-coef needs a model with experts"
-    )
+    require(base.config.num_experts or not config.router_aux_loss_coef, "--router-aux-loss-coef needs experts")
     source, cache = with_switch(base, run.identity["switch"]), Path(config.cache or run.folder / "tokens")
     tokens = ranks.once(lambda: tokenize(config.data, run.identity["data"], source.chat, cache))
     train(source, Corpus(tokens, 0 if config.learn_switch else source.chat.switch_position + 1), run, config)

@@ -9,13 +9,18 @@ and on prompts from outside the training domain.
 
 import json
 import random
+import shlex
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from data.benchmarks import TASKS
 from data.recipes import MODES
-from experiments.stages import Stages, set_aside_format_1
 from graders import GRADERS, gradable
 from prepare import WHOLE
 from runtime import flags
@@ -59,20 +64,38 @@ class Config:
             require(entry.partition("=")[0] in TASKS, f"--benchmark and --outside take {', '.join(TASKS)}")
 
 
+def launch(script: str, argv: list[str]) -> None:
+    """On every GPU there is. The command saves on a signal, and must not outlive us."""
+    gpus = torch.cuda.device_count() if script not in ("merge", "plot") else 1
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"] if gpus > 1 else []
+    with subprocess.Popen([sys.executable, *torchrun, flags.ROOT / f"{script}.py", *argv]) as process:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: process.terminate())
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
 class Study:
     def __init__(self, config: Config) -> None:
         self.config, self.out = config, Path(config.out or runs_folder(Path(config.preset).stem, config.seed) / "study")
-        self.stages, self.tables = Stages(config.preset, config.seed), read_preset(config.preset)
+        self.tables = read_preset(config.preset)
         self.base: str = self.tables.get("sft", {}).get("model", "")
-        optional_import("matplotlib", "the study's figure")
+        optional_import("seaborn", "the study's figure")
         require(config.method == "linear" or self.base != "random", "only a linear merge suits the toy model")
         require(config.method != "hc-smoe" or checkpoint.read(self.base).config.num_experts, "hc-smoe needs experts")
         self.tests: dict[str, dict[str, object]] = {}  # by name, the flags for eval.py
 
+    def run(self, script: str, out: Path, **given: object) -> None:
+        shared = {} if script in ("merge", "plot") else {"preset": self.config.preset, "seed": self.config.seed}
+        settings = shared | given | {"out": out, "refresh": True}
+        argv = flags.flags_of({name: value for name, value in settings.items() if value is not None})
+        say(f"== {script}.py {shlex.join(argv)}")
+        launch(script, argv)
+
     def fetch(self, entry: str) -> Path:
         name, _, path = entry.partition("=")
         given = {"preset": None, "source": name} | ({"path": path} if path else {})
-        self.stages.run("prepare", self.out / "data" / name, **given)
+        self.run("prepare", self.out / "data" / name, **given)
         return self.out / "data" / name / "test.jsonl"
 
     def add_tests(self, rows: list[Row], names: list[str], task: str) -> None:
@@ -93,7 +116,7 @@ class Study:
         benchmark = [self.fetch(self.config.benchmark)] if self.config.benchmark else []
         shared = {} if whole else {"exclude": benchmark + outside, "cache": data / "teacher.sqlite"}
         for recipe in (*RECIPES, *MODES):
-            self.stages.run("prepare", data / recipe, recipe=recipe, sft_size=self.config.sft_size, **shared)
+            self.run("prepare", data / recipe, recipe=recipe, sft_size=self.config.sft_size, **shared)
         # The generated tasks have so few easy problems that they repeat them in every file.
         trained = Tests(read_rows(data / "paired/direct.jsonl", dict))
 
@@ -110,9 +133,7 @@ class Study:
 
     def train(self) -> None:
         def sft(name: str, data: str, **flags: object) -> None:
-            self.stages.run(
-                "sft", self.out / name, data=self.out / "data" / data, switch="bare", learn_switch=False, **flags
-            )
+            self.run("sft", self.out / name, data=self.out / "data" / data, switch="bare", learn_switch=False, **flags)
 
         for name in ("paired", "combined", "ratio", *MODES):
             sft(name, f"{name}/sft.jsonl")
@@ -123,13 +144,13 @@ class Study:
         method, name = self.config.method, f"{self.config.method}-{share:g}"
         needs: dict[str, Row] = {"ties": {"base": self.base}, "hc-smoe": {"data": self.out / "data/paired/sft.jsonl"}}
         flags = {"models": [self.out / mode for mode in MODES], "weights": [share, round(1 - share, 9)]}
-        self.stages.run("merge", self.out / name, method=method, **flags, **needs.get(method, {}))
+        self.run("merge", self.out / name, method=method, **flags, **needs.get(method, {}))
         return name
 
     def evaluate(self, test: str, models: list[str]) -> list[Path]:
         folders = [self.out / "report" / test / model / mode for model in models for mode in MODES]
         for folder in folders:
-            self.stages.run("eval", folder, model=self.out / folder.parent.name, mode=folder.name, **self.tests[test])
+            self.run("eval", folder, model=self.out / folder.parent.name, mode=folder.name, **self.tests[test])
         return folders
 
 
@@ -141,17 +162,16 @@ def merit(folder: Path) -> float:
 
 def main(config: Config) -> None:
     study = Study(config)
-    set_aside_format_1(study.out / "report")
     study.prepare()
     study.train()
     report, merges = study.out / "report", [study.merge(share) for share in config.shares]
-    study.stages.run("plot", report / "validation", modes=study.evaluate("validation", merges))
+    study.run("plot", report / "validation", modes=study.evaluate("validation", merges))
     merits = {name: merit(report / "validation" / name) for name in merges}
     best = max(merits, key=merits.__getitem__)
     say(f"Score less format errors on the validation prompts: {describe(merits)}. Testing {best}.")
     for test in [name for name in study.tests if name != "validation"]:
         models = [*(RECIPES if test == "test" else ["paired"]), *MODES, best]
-        study.stages.run("plot", report / test, modes=study.evaluate(test, models))
+        study.run("plot", report / test, modes=study.evaluate(test, models))
 
 
 if __name__ == "__main__":

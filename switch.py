@@ -12,6 +12,7 @@ import math
 import random
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -142,15 +143,15 @@ def write(
     assert source.chat.switch
     block, direct_id = LastBlock.of(source), source.chat.switch.direct_id
     earlier = block.written(fitted)
-    fitted, unseen = (replace(part, switch=block.mlp[earlier].removed(part.switch)) for part in (fitted, unseen))
+    fitted, unseen = (replace(part, at_switch=block.mlp[earlier].removed(part.at_switch)) for part in (fitted, unseen))
     block = block.with_neurons(earlier)
 
     indices = block.spare(fitted.others, 2 if guard.any() else 1)
     old = block.mlp[indices]
-    new = fit_neurons(block.head, direct_id, old.removed(fitted.switch), fitted.others, margin, guard)
+    new = fit_neurons(block.head, direct_id, old.removed(fitted.at_switch), fitted.others, margin, guard)
     new = new[: len(indices)].to(old.gate.dtype)
 
-    odds = probe.log_odds(unseen.switch.n @ margin, unseen.switch.n @ guard)
+    odds = probe.log_odds(unseen.at_switch.n @ margin, unseen.at_switch.n @ guard)
     measures = check.measure(block.head, direct_id, old, new, unseen, odds)
     if not check.failure(measures):
         edited = replace(source, weights=source.weights | block.with_neurons(indices, new).weights())
@@ -164,10 +165,10 @@ def read_model(source: Checkpoint, labels: Labels, config: Config) -> tuple[Read
     reader = partial(states.read_states, Sampler(source, config.dtype).model.model)
     read = partial(states.fitted_and_unseen, reader, source.chat, source.config.context)
     fitted, unseen = read(states.sampled_replies(labels.groups), 3500)
-    familiar = (fitted + unseen).switch
+    familiar = (fitted + unseen).at_switch
     if len(invented := states.invented_replies(labels.rows)) >= FEWEST:
         foreign, unseen_foreign = read(invented, 1500)
-        if guard := fit_guard(familiar, (foreign + unseen_foreign).switch, (fitted + foreign).others):
+        if guard := fit_guard(familiar, (foreign + unseen_foreign).at_switch, (fitted + foreign).others):
             return fitted + foreign, unseen + unseen_foreign, familiar, guard
     return fitted, unseen, familiar, None
 
@@ -209,7 +210,7 @@ def output_of(config: Config) -> Output:
     inputs: Row = {"model": checkpoint.identify(config.model), "samples": config.samples and digest(config.samples)}
     inputs["data"] = None if config.samples else digest(str(config.data))
     inputs["reward"] = config.reward and identify_reward(config.reward)
-    names = ["samples.jsonl", "summary.json", "model/config.json"]
+    names = ["samples.jsonl", "summary.json", "model"]
     output = Output(config, __file__, inputs, Path(config.out), "switch", names)
     output.mendable = ("reward", *POINT)
     return output
@@ -220,7 +221,8 @@ def main(config: Config) -> None:
     if config.samples:
         rows = list(read_rows(config.samples, lambda row: gradable(config.reward or "", labelled(row))))
     else:
-        flags.make_preset_data(config.preset, str(config.data), config.seed)
+        if flags.lacks_preset_data(config):
+            import_module("prepare").for_preset(config.preset, config.seed)
         rows = list(read_rows(str(config.data), partial(gradable, config.reward or "")))
     count = len(Labels(rows).groups if config.samples else set(map(text_of, rows)))
     require(count >= FEWEST, f"{config.samples or config.data} has {count} distinct prompts: give {FEWEST} or more")

@@ -134,9 +134,7 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
 
     halves = random_examples(source, [max(longest, config.micro_batch_tokens // 2)] * 2)
     chosen, rejected = (Sample({"mode": "think", "thought_tokens": 0}, half) for half in halves)
-    for terms in dpo_tr.losses(
-        policy, reference, [Pair(chosen, rejected, 1.0)] * 2 * setup.ranks, config, dpo_tr.Start()
-    ):
+    for terms in dpo_tr.losses(policy, reference, [Pair(chosen, rejected, 1.0)] * 2 * setup.ranks, config):
         sharding.backward(terms["loss"])
     sharding.step(policy, optimizer, config.clip)
     yield f"update, with {sum(map(len, halves))} tokens a pass"

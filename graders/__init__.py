@@ -1,17 +1,18 @@
 """Rule graders. Each has `check(row)`, which refuses a row that it cannot grade, and `grade(row, answer)`."""
 
-from importlib import import_module
 from types import ModuleType
 
 from text.chats import prompt_row
 from text.rows import Row
 
-GRADERS = {"exact": "exact", "math": "maths", "ifeval": "ifeval", "code": "code", "choice": "choice"}  # to modules
+GRADERS = ("exact", "math", "ifeval", "code", "choice")
 FIELDS = {"code": ("tests", "hidden_tests"), "ifeval": ("instruction_id_list",)}  # the others read `answer`
 
 
 def grader(name: str) -> ModuleType:
-    return import_module(f"graders.{GRADERS[name]}")
+    from graders import choice, code, exact, ifeval, maths
+
+    return {"exact": exact, "math": maths, "ifeval": ifeval, "code": code, "choice": choice}[name]
 
 
 def parts(reward: str) -> list[str]:

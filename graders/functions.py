@@ -1,8 +1,6 @@
 """A user's own reward, named as file.py:function."""
 
-import ast
 import inspect
-import os
 import runpy
 import sys
 import traceback
@@ -10,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from runtime.files import code_digest, fingerprint
+from runtime.code import checksums
+from runtime.files import fingerprint
 from runtime.log import UserError, require
 from text.rows import Row
 
@@ -57,25 +56,8 @@ class Function:
             yield {"reward": value}
 
 
-def imported(file: Path, folders: list[Path]) -> Iterator[Path]:
-    """The files in these folders that a file's import statements can name."""
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
-            for folder in [file.parents[level - 1]] if level else folders:
-                for alias in node.names:
-                    path = folder
-                    for part in filter(None, f"{module}.{alias.name}".split(".")):
-                        path /= part
-                        yield from filter(Path.is_file, (path.with_suffix(".py"), path / "__init__.py"))
-
-
 def identify(name: str) -> str:
     """Of the function's name, its file, and the modules that it imports from beside it or from PYTHONPATH."""
     path, _, attribute = name.rpartition(":")
-    files = [Path(path).resolve()]
-    folders = [files[0].parent, *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     with reporting(f"cannot load {name}"):
-        for file in files:  # which grows as we go
-            files += [found for found in dict.fromkeys(imported(file, folders)) if found not in files]
-        return fingerprint(attribute, *map(code_digest, files))
+        return fingerprint(attribute, *checksums(Path(path)).values())

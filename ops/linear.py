@@ -1,5 +1,7 @@
 """Linear layers: the model's own, and their faster form for sampling."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,33 +15,23 @@ class Linear(nn.Linear):
         """Weights always come from a checkpoint."""
 
 
-class Packed:
-    """x @ weight.T + bias for weights that will not change.
+class Packed(nn.Module):
+    """Layers that read the same input, as one product, for weights that will not change.
 
     With few rows, as in decoding, a CPU spends as long rearranging a weight as multiplying. Here it does so once.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, *layers: Any) -> None:
+        super().__init__()
+        weights, biased = [layer.weight for layer in layers], getattr(layers[0], "bias", None) is not None
+        self.sizes = [len(weight) for weight in weights]
+        weight = torch.cat(weights) if weights[1:] else weights[0].detach()
         onednn = weight.is_cpu and torch.backends.mkldnn.is_available()
         if onednn and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # laid out for about 64 rows
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias = weight, torch.cat([layer.bias for layer in layers]) if biased else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return F.linear(x, self.weight, self.bias)
-
-
-class Fused:
-    """Layers that read the same input, as one product. They give up their own weights."""
-
-    def __init__(self, *layers: nn.Linear) -> None:
-        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self.product = Packed(torch.cat([layer.weight for layer in layers]), bias)
-        self.sizes = [layer.out_features for layer in layers]
-        for layer in layers:
-            del layer.weight
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.product(x).split_with_sizes(self.sizes, dim=1)

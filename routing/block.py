@@ -93,7 +93,7 @@ class LastBlock:
     def written(self, reading: Reading) -> list[int]:
         """The neurons of an earlier fit: far shut on other tokens, and at work at the switch."""
         shut = (reading.others.n[:2048] @ self.mlp.gate.float().T).quantile(0.99, dim=0) < SHUT / 4
-        return (shut & (self.effects(reading.switch).amax(0) > 0.01)).nonzero()[:, 0].tolist()
+        return (shut & (self.effects(reading.at_switch).amax(0) > 0.01)).nonzero()[:, 0].tolist()
 
     def spare(self, others: States, count: int) -> list[int]:
         """The neurons whose loss changes these tokens least."""

@@ -20,7 +20,7 @@ def measure(head: Head, direct_id: int, old: Neurons, new: Neurons, unseen: Read
     def edited(states: States) -> Tensor:
         return old.removed(states).x + new.output(states)
 
-    before, after = head.logits(unseen.switch.x), head.logits(edited(unseen.switch))
+    before, after = head.logits(unseen.at_switch.x), head.logits(edited(unseen.at_switch))
     thinks = 1 - after.softmax(1)[:, direct_id]
     before[:, direct_id] = after[:, direct_id] = -1e4  # which leaves the tokens that open a thought, and any junk
     moved = head.divergence(unseen.others.x, edited(unseen.others))

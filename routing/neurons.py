@@ -76,8 +76,8 @@ def fit_neurons(head: Head, direct_id: int, switch: States, others: States, marg
     own = log_odds_against(logits, direct_id) * sizes[:, 0] / sizes.mean()
     up = ridge.fit(own / opening).weights + margin / opening.mean()
     direct = torch.tensor([direct_id])
-    openers = logits.index_fill(1, direct, -1e4).softmax(1)  # a thought's first token
-    difference = head.rows[direct_id] - openers.mean(0) @ head.rows
+    first_tokens = logits.index_fill(1, direct, -1e4).softmax(1)  # of a thought
+    difference = head.rows[direct_id] - first_tokens.mean(0) @ head.rows
     down = difference * sizes.mean() / difference.square().sum()
 
     def nudged(change: Tensor) -> Neurons:
@@ -95,6 +95,6 @@ def fit_neurons(head: Head, direct_id: int, switch: States, others: States, marg
         rest = after.index_fill(1, direct, -1e4)
         total = rest.logsumexp(1)
         missed = F.binary_cross_entropy_with_logits(total - after[:, direct_id], thinks)
-        return missed + 10 * (thinks * (total - (openers * rest).sum(1))).mean() + 1e-3 * change[0].square().sum()
+        return missed + 10 * (thinks * (total - (first_tokens * rest).sum(1))).mean() + 1e-3 * change[0].square().sum()
 
     return nudged(minimise(loss, torch.zeros(2, len(up)), 100))

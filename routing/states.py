@@ -58,11 +58,11 @@ def read_states(backbone: Backbone, examples: list[Example]) -> Iterator[States]
 class Reading:
     """The states of some prompts and their replies."""
 
-    switch: States  # a row for each prompt
+    at_switch: States  # a row for each prompt
     others: States  # elsewhere in the replies
 
     def __add__(self, more: "Reading") -> "Reading":
-        return Reading(States.joined([self.switch, more.switch]), States.joined([self.others, more.others]))
+        return Reading(States.joined([self.at_switch, more.at_switch]), States.joined([self.others, more.others]))
 
 
 def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int) -> Reading:

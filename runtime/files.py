@@ -1,6 +1,5 @@
 """Writing files so that a crash leaves them whole, and telling whether a file has changed."""
 
-import ast
 import hashlib
 import json
 import os
@@ -46,22 +45,12 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         sync(*files_in(draft))
-        if path.exists():
+        if path.is_file():
             shutil.copymode(path, draft)
         draft.replace(path)
         sync(path.parent)
     finally:
         remove(draft)
-
-
-def move_into(source: Path, folder: Path) -> None:
-    """Move what one folder holds into another, around whatever else is there."""
-    for entry in sorted(source.iterdir()):
-        if (folder / entry.name).is_dir():
-            move_into(entry, folder / entry.name)
-        else:
-            with replacing(folder / entry.name) as draft:
-                shutil.move(entry, draft)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -83,13 +72,3 @@ def digest(path: str | Path) -> str:
 
 def fingerprint(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-
-
-class WithoutDocstrings(ast.NodeTransformer):
-    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
-        return None if isinstance(node.value, ast.Constant) else node
-
-
-def code_digest(path: str | Path) -> str:
-    """Of a Python file, whatever its comments, docstrings and layout."""
-    return fingerprint(ast.unparse(WithoutDocstrings().visit(ast.parse(Path(path).read_bytes()))))

@@ -5,7 +5,6 @@ before the user's own, so both pass the same checks and the user's win.
 """
 
 import argparse
-import importlib
 import io
 import os
 import re
@@ -52,7 +51,7 @@ def read_preset(preset: str, command: str = "") -> dict[str, dict[str, Any]]:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path}: {error}") from error
-    scripts = {file.stem for folder in (ROOT, ROOT / "experiments", Path()) for file in folder.glob("*.py")}
+    scripts = {file.stem for folder in (ROOT, ROOT / "recipes", Path()) for file in folder.glob("*.py")}
     for name, table in tables.items():
         known = isinstance(table, dict) and name in (command, *scripts)  # so a fork's own script can have one
         require(known, f"{path}: '{name}' is not a command's table, such as [sft] or [dpo_tr]")
@@ -78,11 +77,12 @@ def runs_folder(name: str, seed: int | None) -> Path:
 
 
 def preset_flags(preset: str, command: str, argv: Collection[str] = (), seed: int | None = None) -> list[str]:
-    """A table inside a command's applies when the flag of its name is given. In [eval] it names a benchmark."""
+    """A table inside a command's applies when the flag of its name is given, or the benchmark of its name."""
     table = read_preset(preset, command).get(command, {})
     flags = flags_of({key: value for key, value in table.items() if not isinstance(value, dict)})
     for key, inner in table.items():
-        if isinstance(inner, dict) and any(flag.partition("=")[0] == f"--{key}" for flag in argv):
+        named = any(word.partition("=")[0] == f"--{key}" or word.endswith(f"benchmarks/{key}.jsonl") for word in argv)
+        if isinstance(inner, dict) and named:
             flags += flags_of(inner)
     # Another seed has its own data and SFT run. Until it does, later commands use those of seed 0.
     usual, own = (runs_folder(Path(preset).stem, number) for number in (0, seed))
@@ -126,14 +126,11 @@ def run(main: Callable[[Any], None], cls: Any) -> None:
         sys.exit(130)
 
 
-def make_preset_data(preset: str | None, data: str, seed: int) -> None:
-    """Run prepare.py if a preset's own data is missing, so that a bare `torchrun sft.py` works."""
-    if preset and not ranks.once(Path(data).exists):
-        flags = preset_flags(preset, "prepare", seed=seed)
-        if Path(data).parent in [Path(with_home(flag[6:])) for flag in flags if flag.startswith("--out=")]:
-            prepare = importlib.import_module("prepare")
-            own_seed = [f"--seed={seed}"] if flags != preset_flags(preset, "prepare") else []
-            prepare.main(parse(prepare.Config, "prepare", ["--preset", preset, *own_seed]))
+def lacks_preset_data(config: Any) -> bool:
+    """Is --data a file that the preset's [prepare] would make, and has not yet?"""
+    flags = preset_flags(config.preset, "prepare", seed=config.seed) if config.preset and config.data else []
+    folders = [Path(with_home(flag.removeprefix("--out="))) for flag in flags if flag.startswith("--out=")]
+    return bool(folders) and Path(config.data).parent in folders and not ranks.once(Path(config.data).exists)
 
 
 def require_positive(config: object, *names: str) -> None:

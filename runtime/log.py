@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -44,18 +45,9 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-def progress(name: str, total: int | None, unit: str = "tokens") -> tqdm:
+def progress(name: str, total: int | None, unit: str, items: Iterable | None = None) -> tqdm:
     interval = 0.2 if sys.stderr.isatty() else 30  # a log file keeps every redraw
-    scale = unit == "tokens"
-    return tqdm(
-        desc=name,
-        total=total,
-        unit=f" {unit}",
-        unit_scale=scale,
-        mininterval=interval,
-        leave=False,
-        disable=not is_main(),
-    )
+    return tqdm(items, name, total, leave=False, mininterval=interval, disable=not is_main(), unit=f" {unit}")
 
 
 def describe(metrics: dict[str, Any]) -> str:

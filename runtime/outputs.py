@@ -1,44 +1,44 @@
 """The one rule for what a command may write.
 
-An output's identity is the settings that shape it, the contents of its inputs and the code of its
-command. A record keeps that identity, and a checksum of each file that was written. The same
-identity resumes, or is finished. Another identity is refused, and so is a file that is not as we
-left it.
+An output's identity is the settings that shape it, the contents of its inputs and the code that makes it. The same
+identity resumes, or is finished. Any other is refused, unless --overwrite moves the old files aside.
+Nothing is deleted, so no command has to prove which files are its own.
 """
 
+import filecmp
 import json
+import os
 import shutil
-import subprocess
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from runtime import ranks
-from runtime.files import code_digest, digest, files_in, fingerprint, move_into, remove, write_json
-from runtime.flags import ROOT, input_paths
+from runtime.code import VERSION, code_of, provenance
+from runtime.files import files_in, fingerprint, remove, replacing, write_json
+from runtime.flags import input_paths
 from runtime.log import require, say
+from runtime.settings import Reporting
 
 FORMAT = 2
-VERSION = "0.3.0"  # as in pyproject.toml. Raise it with any release that changes a command's file
 ADVICE = "choose another --out, or give --overwrite"
 # Settings that leave the result the same, beyond rounding.
 INCIDENTAL = {"out", "preset", "overwrite", "accept_changes", "refresh", "rounds", "dry_run", "cache", "compile"}
 INCIDENTAL |= {"max_batch", "cache_tokens", "micro_batch_tokens", "activation_checkpointing", "save_every"}
 INCIDENTAL |= {"keep_every", "held_out", "held_out_size", "tensorboard", "workers", "key_variable"}
-ADDED = ("think_budget",)  # settings that format 2 lacked. While unset, they leave its journals' names as they were
+ADDED = ("think_budget",)  # settings that version 0.2 lacked. While unset, they leave its journals' names as they were
 ACCEPTABLE = ("code", "reward", "task", "judge")  # what --accept-changes accepts
 
 
 @dataclass
 class Record:
     identity: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # each file that was written, with its SHA-256
-    replaced: dict[str, str] = field(default_factory=dict)  # earlier files, which the new ones may replace
+    files: Collection[str] = ()  # those that the next result takes the place of
     complete: bool = False
-    refresh: bool = False  # was it made with --refresh?
     rounds: int | None = None  # of the model that a training run last wrote
     history: list[dict[str, Any]] = field(default_factory=list)  # the commit at each start, and accepted changes
     format: int = FORMAT
@@ -48,9 +48,6 @@ class Record:
 class Output:
     """Some files in a folder that others may share. The record, the lock and the journals are in its .sgt/KEY."""
 
-    watched = "*"  # the files whose checksums are kept
-    made = "made"
-
     def __init__(
         self, config: Any, script: str, inputs: Mapping[str, object], folder: Path, key: str, names: Sequence[str]
     ) -> None:
@@ -59,108 +56,111 @@ class Output:
         self.script, self.path, self.scratch = Path(script).name, Path(config.out or folder), folder / ".sgt" / key
         self.record_file, self.lock_file = self.scratch / "record.json", self.scratch / "lock"
         settings = {name: value for name, value in asdict(config).items() if name not in INCIDENTAL}
-        self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_digest(script)}))
+        self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
         self.mendable: Collection[str] = ()  # what may change as long as the output is not complete
         self.repeats = False  # does it depend on something that no checksum covers?
+        self.overwrite = config.overwrite or (config.refresh and isinstance(config, Reporting))
 
     def read_record(self) -> Record:
-        if not self.record_file.exists():
-            return Record()
+        """An empty one if there is none, or if the file holds something else."""
         try:
             saved = json.loads(self.record_file.read_bytes())["record"]
             require(saved["format"] <= FORMAT, f"{self.path} has format {saved['format']}, from a later version")
-            return Record(**saved)
-        except (ValueError, LookupError, TypeError):
-            require(self.config.overwrite, f"{self.record_file} is damaged, or holds other work: {ADVICE}")
+            saved["files"] = [*saved["files"], *saved.get("replaced", ())]
+            return Record(**{name: saved[name] for name in asdict(Record())})
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
             return Record()
 
     def write_record(self, record: Record) -> None:
         write_json(self.record_file, asdict(self.config) | {"record": asdict(record)})
 
+    def existing(self, names: Iterable[str]) -> list[str]:
+        return sorted({name for name in names if any(file.stat().st_size for file in files_in(self.folder / name))})
+
     def has_work(self, record: Record) -> bool:
-        return any((self.folder / name).exists() for name in record.files) or any(self.scratch.glob("*/*.jsonl"))
+        return bool(self.existing(record.files)) or any(self.scratch.glob("*/*.jsonl"))
 
     def changes(self, record: Record) -> dict[str, str]:
         """What differs from the identity under which the work so far was done, each in a few words."""
         found = {}
+        # An upgrade is not an edit, though it is a reason to remake a finished report.
+        upgraded = record.version != VERSION and not (self.overwrite and record.complete and self.is_report)
         for name, value in self.identity.items() if record.identity and self.has_work(record) else ():
             was, flag = record.identity.get(name, getattr(type(self.config), name, None)), name.replace("_", "-")
-            if was == value or (name == "code" and record.version != VERSION):  # an upgrade is not an edit
-                continue
-            if name == "code":
-                found[name] = f"other code in {self.script}"
-            else:
+            if was != value and name == "code" and not upgraded:
+                found[name] = "other code in " + ", ".join(file for file in value if value[file] not in str(was))
+            elif was != value and name != "code":
                 found[name] = f"other contents in --{flag}" if name in self.inputs else f"{name} {was}, not {value}"
         return found
 
-    def afresh(self, record: Record) -> bool:
-        stale = getattr(self.config, "refresh", False) and record.refresh and self.changes(record)
-        return self.config.overwrite or bool(stale)
+    @property
+    def is_report(self) -> bool:
+        return isinstance(self.config, Reporting)
 
-    def require_ours(self, name: str, record: Record, new: str | None = None) -> None:
-        """A file may be replaced if it is as we left it, or empty, or the same as the `new` one."""
-        path = self.folder / name
-        require(not path.is_dir(), f"{path} is a folder, not a file")
-        if not path.exists():
-            return
-        inputs = input_paths(self.config)
-        if name not in record.files:  # an input's folder may hold our own files too
-            inputs += [file for folder in inputs for file in (*folder.glob("*"), *folder.glob("model/*"))]
-        require(not any(map(path.samefile, filter(Path.exists, inputs))), f"the output {path} is also an input")
-        if path.stat().st_size and not self.config.overwrite:
-            known = digest(path) in (record.files.get(name), record.replaced.get(name), new)
-            cause = "has changed since it was written" if name in record.files else "already holds other data"
-            require(known, f"{path} {cause}: {ADVICE}")
+    def obstacle(self, record: Record) -> str | None:
+        """Why the work cannot go on from what the folder holds."""
+        if not record.identity and (others := self.existing(self.names)):
+            return f"{self.folder / others[0]} already holds other data: {ADVICE}"
+        for name, difference in self.changes(record).items():
+            accepted = name in ACCEPTABLE and self.config.accept_changes
+            if not (accepted or (name in self.mendable and not record.complete)):
+                advice = "give --accept-changes to go on, " + ADVICE if name in ACCEPTABLE else ADVICE
+                return f"{self.path} was made with {difference}: {advice}"
+        return None
+
+    def require_not_inputs(self, names: Iterable[str], record: Record) -> None:
+        inputs = [path.resolve() for given in input_paths(self.config) for path in (given, given / "model")]
+        for name in self.existing(names):
+            path = (self.folder / name).resolve()
+            inside = path.parent in inputs and name not in record.files
+            clash = inside or any(given.is_relative_to(path) for given in inputs if given.exists())
+            require(not clash, f"the output {self.folder / name} is also an input: choose another --out")
 
     def is_finished(self) -> bool:
         """Refuses an output that is someone else's."""
         record = self.read_record()
-        for name in {*self.names, *record.files}:
-            self.require_ours(name, record)
-        if self.afresh(record):
-            return False
-        changes = self.changes(record)
-        for name, difference in changes.items():
-            accepted = self.config.accept_changes and name in ACCEPTABLE
-            advice = "give --accept-changes to go on, " + ADVICE if name in ACCEPTABLE else ADVICE
-            mended = name in self.mendable and not record.complete
-            require(accepted or mended, f"{self.path} was made with {difference}: {advice}")
-        whole = record.complete and all((self.folder / name).exists() for name in record.files)
+        changes, whole = self.changes(record), record.complete and all((self.folder / n).exists() for n in record.files)
+        only_library = changes.keys() == {"code"} and self.script not in changes["code"]
+        if whole and only_library and self.config.refresh and not self.is_report:
+            say(f"Keeping {self.path}, which was made with {changes['code']}.")
+            return True
+        if obstacle := self.obstacle(record):
+            self.require_not_inputs([*self.names, *record.files], record)
+            require(self.overwrite, obstacle)
         return whole and not changes and not self.repeats
 
     def says_finished(self) -> bool:
         """All ranks call this, and the other methods that a command uses: `claimed`, `writing` and `write`."""
         if finished := ranks.once(self.is_finished):
-            say(f"{self.path} is already {self.made}, with these settings and inputs.")
+            say(f"{self.path} is already made.")
         return finished
 
-    def clear(self, record: Record) -> Record:
-        """Start afresh. The old files stay until the new ones are ready."""
-        for journal in self.scratch.glob("*/"):
-            remove(journal)
-        paths = {name: self.folder / name for name in {*self.names, *record.files, *record.replaced}}
-        return Record(replaced={name: digest(path) for name, path in paths.items() if path.is_file()})
+    def set_aside(self, names: Iterable[str]) -> None:
+        if names := list(names):
+            aside = next(path for n in count(1) if not (path := self.folder / f"replaced-{n}").exists())
+            for name in names:
+                os.renames(self.folder / name, aside / name)
+            say(f"Moved {', '.join(names[:4])}{' and more' if names[4:] else ''} to {aside}")
+
+    def start_afresh(self, record: Record) -> Record:
+        """The old files stay where they are until the new ones are ready."""
+        self.set_aside(str(journal.relative_to(self.folder)) for journal in self.scratch.glob("*-*/"))
+        return Record(files=self.existing([*self.names, *record.files]))
 
     def begin(self) -> None:
         require(not self.is_finished(), f"another job has just finished {self.path}")
         record = self.read_record()
-        if self.afresh(record):
-            record = self.clear(record)
+        if self.obstacle(record) or (record.complete and "code" in self.changes(record) and self.is_report):
+            record = self.start_afresh(record)
         start = provenance() | {"accepted": list(self.changes(record).values())}
-        if record.history[-1:] != [start]:
-            record.history.append(start)
-        record.identity, record.complete, record.format, record.version = self.identity, False, FORMAT, VERSION
-        record.refresh = getattr(self.config, "refresh", False)
-        self.write_record(record)
+        history = record.history if record.history[-1:] == [start] else [*record.history, start]
+        self.write_record(Record(self.identity, record.files, False, record.rounds, history))
         if self.path.is_file() and not self.path.stat().st_mode & 0o044:  # its journals are as private as it is
             self.scratch.chmod(0o700)
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self) -> AbstractContextManager:
         """Hold the output against other jobs."""
-        with ranks.exclusive(self.lock_file, self.path):
-            ranks.once(self.begin)
-            yield
+        return ranks.exclusive(self.lock_file, self.path, self.begin)
 
     def journal(self, name: str, unused: Collection[str] = ()) -> Path:
         """A folder of partial results, which stay valid whatever becomes of the `unused` settings."""
@@ -186,29 +186,27 @@ class Output:
             ranks.once(lambda: fill(draft))
 
     def publish(self, draft: Path, complete: bool) -> None:
-        record = self.read_record()
-        files = {str(file.relative_to(draft)): digest(file) for file in files_in(draft) if file.match(self.watched)}
-        for name, checksum in files.items():
-            self.require_ours(name, record, checksum)
-        # The record goes first, and knows both versions of each file, so a crash here disowns neither.
-        record.replaced, record.files = record.replaced | record.files, files
-        self.write_record(record)
-        move_into(draft, self.folder)
-        for name, checksum in record.replaced.items():
-            if name not in files and (self.folder / name).is_file() and digest(self.folder / name) == checksum:
-                remove(self.folder / name)
-        record.replaced = {}
-        self.write_record(record)
+        record, new = self.read_record(), [str(file.relative_to(draft)) for file in files_in(draft)]
+        same = filecmp.cmpfiles(draft, self.folder, self.existing(new), shallow=False)[0]
+        old = [name for name in self.existing([*record.files, *new]) if name not in same]
+        self.require_not_inputs(old, record)
+        for name in old:
+            ours = any(Path(name).is_relative_to(known) for known in record.files)
+            require(ours or self.overwrite, f"{self.folder / name} already holds other data: {ADVICE}")
+        self.write_record(replace(record, files=[*old, *new]))  # first, so that a crash here disowns nothing
+        for name in (name for name in new if (self.folder / name).is_file()):
+            shutil.copymode(self.folder / name, draft / name)  # a private file stays private
+        self.set_aside(name for name in old if str(Path(name).parent) not in old)
+        for name in new:
+            with replacing(self.folder / name) as place:
+                shutil.move(draft / name, place)
+        self.write_record(replace(record, files=new))
         if complete:
             self.complete()
 
     def complete(self) -> None:
         self.write_record(replace(self.read_record(), complete=True))
-        if not self.repeats:
-            self.tidy()
-
-    def tidy(self) -> None:
-        for journal in self.scratch.glob("*-*/"):
+        for journal in () if self.repeats else self.scratch.glob("*-*/"):
             remove(journal)
 
 
@@ -218,20 +216,17 @@ class Stream(Output):
     def is_finished(self) -> bool:
         return False
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        yield
+    def claimed(self) -> AbstractContextManager:
+        return nullcontext()
 
-    def journal(self, name: str, unused: Collection[str] = ()) -> None:  # type: ignore[override]
+    def journal(self, name: str, unused: Collection[str] = ()) -> Any:
         return None
 
-    @contextmanager
-    def writing(self, complete: bool = True) -> Iterator[Path]:
-        with TemporaryDirectory() as draft:
-            yield Path(draft)
-            for file in Path(draft).iterdir():
-                with open(self.path, "ab") as stream, open(file, "rb") as rows:
-                    stream.writelines(rows)
+    def write(self, fill: Callable[[Path], object], complete: bool = True) -> None:
+        if ranks.rank() == 0:
+            with TemporaryDirectory() as draft, open(self.path, "ab") as stream:
+                fill(Path(draft))
+                stream.write(Path(draft, self.names[0]).read_bytes())
 
 
 def file_output(config: Any, script: str, inputs: Mapping[str, object]) -> Output:
@@ -241,15 +236,6 @@ def file_output(config: Any, script: str, inputs: Mapping[str, object]) -> Outpu
         return Stream(config, script, inputs, path.parent, path.name, [path.name])
     is_table = Path(path.name.lower().removesuffix(".gz")).suffix in (".csv", ".tsv", ".parquet")
     require(not is_table, f"the output is JSON Lines, so {path} should end in .jsonl")
+    require(not path.is_dir(), f"{path} is a folder, not a file")
     path = path.resolve()
     return Output(config, script, inputs, path.parent, path.name, [path.name])
-
-
-def provenance() -> dict[str, Any]:
-    """The project's version and, in a checkout, its commit and whether any tracked file differs from that."""
-
-    def git(*words: str) -> str:
-        return subprocess.run(["git", "-C", ROOT, *words], capture_output=True, text=True).stdout.strip()
-
-    commit = git("rev-parse", "HEAD") if (ROOT / ".git").exists() and shutil.which("git") else None
-    return {"version": VERSION, "commit": commit, "clean": not git("status", "--porcelain", "-uno") if commit else None}

@@ -94,8 +94,8 @@ def once(action: Callable[[], T], group: Any = None) -> T:
 
 
 @contextmanager
-def exclusive(lock_file: Path, output: Path) -> Iterator[None]:
-    """Rank 0 holds a lock that ends with its process, so a killed job leaves none behind."""
+def exclusive(lock_file: Path, output: Path, begin: Callable[[], None]) -> Iterator[None]:
+    """Rank 0 takes a lock and calls `begin`. The lock ends with its process, so a killed job leaves none behind."""
     lock = FileLock(lock_file, timeout=0)
 
     def acquire() -> None:
@@ -106,6 +106,7 @@ def exclusive(lock_file: Path, output: Path) -> Iterator[None]:
 
     once(acquire)
     try:
+        once(begin)
         yield
     finally:
         lock.release()

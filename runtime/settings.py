@@ -13,15 +13,17 @@ Precision = Literal["auto", "fp32", "bf16"]
 @dataclass(frozen=True, kw_only=True)
 class Writing:
     overwrite: bool = False
-    """Start afresh, whatever --out holds. Files that this command does not write are left alone."""
+    """If --out holds other work, move that aside to a folder named replaced-N, and start afresh."""
     accept_changes: bool = False
-    """Go on although the command's own file or the reward has changed."""
+    """Go on although the code or the reward has changed."""
+    refresh: bool = False
+    """What train.sh gives. A stale evaluation or report is made again, as with --overwrite. Finished data and models
+    are kept, although code that their command imports has changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting(Writing):
-    refresh: bool = False
-    """Start afresh if the inputs have changed, provided that --out is unedited and was made with this flag too."""
+    """For a command that writes neither a model nor data to train on."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,7 +61,7 @@ def run(settings, dtype, kv_cache):
         Sample({"mode": "think", "thought_tokens": 0}, half) for half in random_examples(source, [20480] * 2)
     )
     for terms in dpo_tr.losses(
-        policy, sampler.model, [Pair(chosen, rejected, 1.0)], dpo_tr.Config(model="", data=""), dpo_tr.Start(1, True)
+        policy, sampler.model, [Pair(chosen, rejected, 1.0)], dpo_tr.Config(model="", data=""), 1, True
     ):
         terms["loss"].backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in policy.parameters())

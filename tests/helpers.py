@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import traceback
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +20,14 @@ import sft
 from ops.attention import packed_attention
 from ops.packing import Example, flatten
 from ops.shards import gather
+from recipes import experiment
 from runtime import ranks
 from runtime.device import device
 from runtime.flags import flags_of, parse
 from sample import Sampler
 from text.prompts import Sample, encode_prompts
 from training import sharding
-from training.batches import Update
+from training.batches import detached, totals
 from training.pairs import Pair
 from weights import checkpoint, export, toy
 from weights.hybrid import with_switch
@@ -81,26 +84,24 @@ def prompts_of(rows, source, mode):
 
 def sft_metrics(model, examples, config):
     """An update's metrics. Its gradient is left in the model."""
-    update = Update(1, examples)
+    shares = []
     for terms in sft.losses(model, examples, config):
         if torch.is_grad_enabled():
             sharding.backward(sft.objective(terms, model, config))
-        update.add(terms)
-    update.end()
-    return update.metrics
+        shares.append(detached(terms))
+    return totals(shares)
 
 
 def sft_loss(model, examples, budget):
     return sft_metrics(model, examples, sft.Config(model="", data="", micro_batch_tokens=budget))["loss"]
 
 
-def dpo_metrics(policy, reference, pairs, config, **start):
-    update = Update(1, pairs)
-    for terms in dpo_tr.losses(policy, reference, pairs, config, dpo_tr.Start(**start)):
+def dpo_metrics(policy, reference, pairs, config, **options):
+    shares = []
+    for terms in dpo_tr.losses(policy, reference, pairs, config, **options):
         sharding.backward(terms["loss"])
-        update.add(terms)
-    update.end()
-    return update.metrics
+        shares.append(detached(terms))
+    return totals(shares)
 
 
 def halves(pairs):
@@ -211,6 +212,32 @@ def command(module, **flags):
     """Run a command in this process, through its real flag parser."""
     argv = flags_of(flags)
     module.main(parse(module.Config, module.__name__.rpartition(".")[2], argv))
+
+
+def recipe(tmp_path, **flags):
+    """Run train.sh's real shell recipe, with each command that it starts in this process. Returns their flags."""
+    asked, answered, python, ran = tmp_path / "asked", tmp_path / "answered", tmp_path / "python", []
+    for pipe in (asked, answered):
+        pipe.unlink(missing_ok=True)
+        os.mkfifo(pipe)
+    relay = f'printf "%s\\0" "$@" > {asked}; exit $(cat {answered})'
+    python.write_text(f'#!/bin/bash\nif [ "$1" = -m ]; then exec {sys.executable} "$@"; fi\n{relay}\n')
+    python.chmod(0o755)
+    config = parse(experiment.Config, "experiment", flags_of(flags))
+    env = os.environ | experiment.variables(config) | {"PYTHON": str(python)}
+    script = f"bash {ROOT}/recipes/{'compare' if config.compare else 'train'}.sh; status=$?; : > {asked}; exit $status"
+    with subprocess.Popen(["bash", "-c", script], env=env) as process:
+        while words := asked.read_text().split("\0")[:-1]:
+            status, name = 1, Path(words[0]).stem
+            try:
+                ran.append(parse(import_module(name).Config, name, words[1:]))
+                import_module(name).main(ran[-1])
+                status = 0
+            except Exception:
+                traceback.print_exc()
+            answered.write_text(str(status))
+    assert process.returncode == 0
+    return ran
 
 
 def launch(script, *args, ranks=None, **options):

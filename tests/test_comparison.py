@@ -1,6 +1,5 @@
 """A table over seeds, training curves, and the one command that compares the methods."""
 
-import importlib
 import json
 import random
 from pathlib import Path
@@ -8,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import plot
-from experiments import experiment
-from helpers import ROOT, command, read_rows, write_rows
+from helpers import ROOT, command, read_rows, recipe, write_rows
 from report import comparison
 from report.summary import all_tokens
 from report.tables import latex
@@ -107,7 +105,7 @@ def test_training_runs_are_drawn_together_and_sft_has_its_own_figure(tmp_path):
     assert {path.name for path in tmp_path.glob("out/*.png")} == {"curves.png", "sft-curves.png"}
 
 
-def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path, monkeypatch, capsys):
+def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path, capfd):
     preset = (ROOT / "presets/tiny.toml").read_text()
     for old, new in {
         '"random"': f'"{trained / "sft"}"',
@@ -122,8 +120,7 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
         assert old in preset
         preset = preset.replace(old, new)
     (tmp_path / "small.toml").write_text(preset)
-    monkeypatch.setattr(experiment.Stage, "launch", lambda s: importlib.import_module(s.script).main(s.config))
-    command(experiment, preset=tmp_path / "small.toml", compare=True, seeds=[3, 4], out=tmp_path)
+    recipe(tmp_path, preset=tmp_path / "small.toml", compare=True, seeds=[3, 4], out=tmp_path)
 
     rows = [
         line.split("|")[1].strip() for line in Path(tmp_path, "report/comparison.md").read_text().splitlines()[2:10]
@@ -131,6 +128,6 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
     methods = ["DPO-tr", "DPO-tr balanced, dialled", "AdaptThink", "switch", "DPO-tr, then switch"]
     assert rows == ["always thinking", "never thinking", "random router", *methods]
     assert (tmp_path / "report/comparison.png").exists() and (tmp_path / "report/direct/comparison.md").exists()
-    costs = [line.split("|")[2].strip() for line in capsys.readouterr().out.splitlines()[-5:]]
+    costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-5:])
     switch = len(read_rows(tmp_path / "seed3/switch/samples.jsonl"))
-    assert [costs[0], costs[3], costs[4]] == ["768", f"{switch}", f"{768 + switch:,}"]
+    assert (costs["sgt"], costs["switch"]) == ("768", f"{switch:,}")

@@ -105,7 +105,7 @@ def test_an_anchor_keeps_mixed_pairs_to_the_switch_and_charges_the_other_tokens(
 
     policy, reference = sharding.load(hybrid), sharding.load(moved, frozen=True)
     pairs, config = [Pair(*replies[:2], 1.0), Pair(*replies[2:], 1.0)], replace(CONFIG, micro_batch_tokens=budget)
-    found = dpo_metrics(policy, reference, pairs, config, switch=1, anchor=0.3)
+    found = dpo_metrics(policy, reference, pairs, replace(config, anchor=0.3), switch_place=1)
     assert found["loss"] == pytest.approx(expected.item(), abs=1e-5)
     torch.testing.assert_close(gradients(policy), {name: p.grad for name, p in theirs.named_parameters()})
 
@@ -113,13 +113,14 @@ def test_an_anchor_keeps_mixed_pairs_to_the_switch_and_charges_the_other_tokens(
 @pytest.mark.parametrize(
     ("flags", "anchor"), [({}, 0), ({"balanced": True}, 0.03), ({"balanced": True, "anchor": 0}, 0)]
 )
-def test_the_papers_loss_is_the_default_unless_modes_are_forced(flags, anchor, trained):
+def test_the_papers_loss_is_the_default_unless_modes_are_forced(flags, anchor, trained, capsys):
     config = dpo_tr.Config(
         model=str(trained / "sft"), data=str(trained / "data/prompts.jsonl"), reward="exact", **flags
     )
-    rollouts = dpo_tr.Rollouts(config)
-    rollouts.load("fp32")
-    assert dpo_tr.start_of(rollouts, config).anchor == anchor
+    rounds = dpo_tr.Rounds(config, dpo_tr.__file__, "")
+    rounds.load()
+    assert dpo_tr.suit_to_model(rounds, config)[0].anchor == anchor
+    assert ("Loss: anchored" if anchor else "Loss: the paper's") in capsys.readouterr().out
 
 
 def choices(group):
@@ -200,7 +201,7 @@ def test_each_pair_carries_its_own_prompt(hybrid):
     prompts = prompts_of([{"prompt": text} for text in ("a", "b" * 30, "c" * 7)], hybrid, "auto")
     samples = sample(Sampler(hybrid), prompts, Sampling(k=4, max_new_tokens=40, max_batch=5))
     scored = [replace(s, row=s.row | {"reward": index, "format_error": None}) for index, s in enumerate(samples)]
-    pairs = dpo_tr.choose_pairs([scored[:4], scored[4:8], scored[8:]], random.Random(0))
+    pairs = dpo_tr.choose_pairs([scored[:4], scored[4:8], scored[8:]], 1, dpo_tr.Config(model="", data=""))
     assert [(pair.chosen.row["reward"], pair.rejected.row["reward"]) for pair in pairs] == [(3, 0), (7, 4), (11, 8)]
     for pair, prompt in zip(pairs, prompts, strict=True):
         assert all(half.ids[: half.prompt_length].tolist() == prompt.ids for half in halves([pair]))
@@ -265,9 +266,9 @@ def test_the_logged_log_ratios_and_kl_are_those_of_transformers(hybrid, hybrid_f
 
 
 @pytest.mark.parametrize(("right", "warns"), [(50, False), (45, False), (15, True)])
-def test_a_collapse_is_told_from_noise(right, warns):
+def test_a_collapse_is_told_from_noise(right, warns, tmp_path):
     replies = [reply("think", int(number < right)) for number in range(64)]
-    assert bool(damage(replies, {"think_reward": 0.8})) == warns
+    assert bool(damage(replies, write_rows(tmp_path / "metrics.jsonl", [{"think_reward": 0.8}]))) == warns
 
 
 def test_a_run_whose_reward_collapses_says_so(trained, tmp_path, capsys):

@@ -1,15 +1,14 @@
 """The paper's recipe from end to end, with small files and small models."""
 
-import importlib
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
-from experiments import experiment
-from helpers import ROOT, can_sandbox, command, completion, read_rows, save_random
+from helpers import ROOT, can_sandbox, command, completion, read_rows, recipe, save_random
+from recipes import experiment
+from runtime import outputs
 from runtime.log import UserError
 
 
@@ -33,15 +32,8 @@ def test_the_paper_recipe_runs_whole_and_repeats_only_what_changed(hub, server, 
         preset = preset.replace(old, str(new))
     (tmp_path / "small.toml").write_text(preset)
     server.respond = lambda request: completion(None if "gemini" in str(request) else "[[A>B]]")
-    ran = []
-
-    def launch(stage):
-        ran.append(str(Path(stage.config.out).relative_to(out)))
-        importlib.import_module(stage.script).main(stage.config)
-
-    monkeypatch.setattr(experiment.Stage, "launch", launch)
     out = tmp_path / "out"
-    command(experiment, preset=tmp_path / "small.toml", out=out)
+    recipe(tmp_path, preset=tmp_path / "small.toml", out=out)
 
     alphas = {file.parent.name: json.loads(file.read_text()).get("alpha") for file in out.rglob("config.json")}
     assert alphas == {"model": None, "sft": None, "direct-sft": None, "direct-dpo": 0, "sgt": 1.3} | {
@@ -65,15 +57,19 @@ def test_the_paper_recipe_runs_whole_and_repeats_only_what_changed(hub, server, 
         len(list((out / "report").rglob("*.png"))) == 2 + 2 + 1 + 1 + 4
     )  # domains, comparisons, gap, rounds, heat maps
 
-    ran.clear()
+    written = {file: file.stat().st_mtime_ns for file in out.rglob("*.json")}
     shutil.rmtree(out / "sweep/alpha2")
     (tmp_path / "small.toml").write_text(
         preset.replace('aime25 = { task = "math", k = 64', 'aime25 = { task = "math", k = 2')
     )
-    command(experiment, preset=tmp_path / "small.toml", out=out)
-    again = [f"report/{benchmark}/{name}" for benchmark in ("arena-creative", "aime25") for name in experiment.MODELS]
+    recipe(tmp_path, preset=tmp_path / "small.toml", out=out)
+    records = (file for name in ("config.json", "summary.json") for file in out.rglob(name))
+    new = {file.parent for file in records if written.get(file) != file.stat().st_mtime_ns}
+    models = ("direct-SFT", "hybrid-SFT", "direct-DPO", "SGT")
+    again = [f"report/{benchmark}/{name}" for benchmark in ("arena-creative", "aime25") for name in models]
     # The model that was trained again gives the same replies, so their evaluation stands.
-    assert ran == ["sweep/alpha2", "report/against-direct-DPO", *again, "report"]
+    remade = {str(folder.relative_to(out)) for folder in new if not folder.name.startswith("replaced")}
+    assert remade == {"sweep/alpha2", "sweep/alpha2/model", *again}
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(404, "404"), (400, "trial request"), (completion(None), "empty answer")])
@@ -82,7 +78,7 @@ def test_a_judge_that_is_gone_shows_before_any_training(fault, cause, server, tm
         (ROOT / "presets/paper.toml").read_text().replace("https://api.openai.com/v1", server.url)
     )
     server.respond = lambda request: fault if request["model"] == "gpt-6.1-terra" else completion("[[A>B]]")
-    monkeypatch.setattr(experiment.Stage, "run", lambda stage: pytest.fail("a stage ran"))
+    monkeypatch.setattr("os.execvpe", lambda *_: pytest.fail("a recipe ran"))
     monkeypatch.setattr(experiment.sandbox, "probe", lambda: None)
     with pytest.raises(UserError, match=cause):
         command(experiment, preset=tmp_path / "mine.toml", out=tmp_path)
@@ -91,6 +87,30 @@ def test_a_judge_that_is_gone_shows_before_any_training(fault, cause, server, tm
 
 def test_a_missing_key_shows_before_any_training(tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setattr(experiment.Stage, "launch", lambda stage: pytest.fail("a stage ran"))
+    monkeypatch.setattr("os.execvpe", lambda *_: pytest.fail("a recipe ran"))
     with pytest.raises(UserError, match="OPENAI_API_KEY"):
         command(experiment, preset="paper", out=tmp_path)
+
+
+def test_a_switch_that_is_refused_leaves_its_row_out_and_an_edited_grader_gives_new_scores(
+    trained, tmp_path, monkeypatch
+):
+    (tmp_path / "zero.py").write_text("reward = lambda row, answer: 0")
+    shared = f'model = "{trained}/sft"\nmax_new_tokens = 32\n'
+    preset = (
+        f'[prepare]\nsource = "tiny"\nprompts_size = 60\ntest_size = 6\nsft_size = 6\n[eval]\n{shared}task = "exact"\n'
+    )
+    (tmp_path / "mine.toml").write_text(preset + f'[switch]\n{shared}reward = "{tmp_path}/zero.py:reward"\n')
+    out = tmp_path / "out"
+    assert recipe(tmp_path, preset=tmp_path / "mine.toml", out=out)[-1].runs[-1].endswith("never-thinking")
+    assert (out / "switch/summary.json").exists() and not (out / "switch/model").exists()
+
+    real = outputs.code_of
+    monkeypatch.setattr(outputs, "code_of", lambda script: real(script) | {"graders/exact.py": "edited"})
+    monkeypatch.setattr("graders.exact.grade", lambda row, answer: True)
+    recipe(
+        tmp_path,
+        preset=tmp_path / "mine.toml",
+        out=out,
+    )
+    assert json.loads((out / "report/never-thinking/summary.json").read_text())["score"] == 1

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import dpo_tr
 import merge
+import plot
 import sft
-from experiments.stages import set_aside_format_1
-from helpers import ROOT, command, interrupt, read_rows
+from helpers import ROOT, command, interrupt, read_rows, write_rows
 from runtime.log import UserError
 from sample import load
 from text.prompts import Sequence
@@ -91,6 +91,6 @@ def test_other_starting_weights_are_still_refused():
 
 
 def test_an_old_report_is_kept_beside_the_new_one():
-    Path("report/.finished").mkdir(parents=True)
-    set_aside_format_1(Path("report"))
-    assert Path("report-format-1/.finished").exists() and not Path("report").exists()
+    write_rows(Path("report/report.md"), ["old"])
+    command(plot, runs=["whole"], refresh=True, out="report")
+    assert read_rows(Path("report/replaced-1/report.md")) == ["old"] and Path("report/curves.png").exists()

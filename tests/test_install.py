@@ -13,14 +13,22 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import ROOT, read_rows
-from runtime.outputs import VERSION
+from runtime.code import VERSION
 
 SOURCE = ("*.py", *(f"{package.parent.name}/*.py" for package in ROOT.glob("*/__init__.py")))
 
 
 @pytest.fixture
 def checkout(tmp_path):
-    for pattern in (*SOURCE, "presets/*.toml", "text/*.jinja", "pyproject.toml", "README.md", "LICENSE"):
+    for pattern in (
+        *SOURCE,
+        "recipes/*.sh",
+        "presets/*.toml",
+        "text/*.jinja",
+        "pyproject.toml",
+        "README.md",
+        "LICENSE",
+    ):
         for file in ROOT.glob(pattern):
             copy = tmp_path / "checkout" / file.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +53,7 @@ def test_the_wheel_trains_outside_the_checkout_without_triton(checkout, tmp_path
     shell("python -m pip install -q --no-deps --no-compile --target site dist/*.whl", tmp_path)
     site = tmp_path / "site"
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"sgt", "bin", "self_guided_thinking"}
-    for pattern in (*SOURCE, "presets/*.toml"):
+    for pattern in (*SOURCE, "recipes/*.sh", "presets/*.toml"):
         assert len(list((site / "sgt").glob(pattern))) == len(list(checkout.glob(pattern)))
     (site / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n")
     script = "site/bin/sgt sft --max-steps 60\ntorchrun --standalone -m sgt dpo_tr --alpha 1.3 --rounds 1\n"

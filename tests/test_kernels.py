@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -53,7 +54,7 @@ def test_logprobs_and_their_gradients_match_the_plain_formula(
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 20), (64, 20), (1, 20000), (64, 20000), (300, 20)])
 def test_a_packed_weight_gives_the_same_product(rows, outputs):
     x, weight = torch.randn(24, rows).T, torch.randn(outputs, 24)
-    assert_near(Packed(weight)(x), torch.einsum("ri,oi->ro", x.double(), weight.double()))
+    assert_near(Packed(SimpleNamespace(weight=weight))(x), torch.einsum("ri,oi->ro", x.double(), weight.double()))
 
 
 def test_five_uniform_tokens_sum_to_five_times_log_one_eighth(randn):

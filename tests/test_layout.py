@@ -12,7 +12,7 @@ from helpers import ROOT
 
 LAYERS = [
     "bench study __main__",
-    "benchmarks experiments",
+    "benchmarks recipes",
     "sft dpo_tr grpo switch prepare eval merge plot",
     "training routing",
     "data report",
@@ -58,6 +58,7 @@ def test_training_loads_no_data_preparation_report_judge_or_client(trainer):
     ).stdout
     loaded = [file for file in SOURCE if str(file) in printed.splitlines()]
     assert ROOT / "model.py" in loaded
+    print(lines(loaded))
     assert not [
         file for file in loaded if {part_of(file), file.stem} & {"data", "report", "prepare", "judge", "client"}
     ]
@@ -72,4 +73,4 @@ def test_a_command_has_one_guard_at_its_end(script):
 def test_the_readme_states_the_size():
     five, everything = re.search(r"([\d,]+) lines\D+([\d,]+) lines", (ROOT / "README.md").read_text()).groups()
     stated = [int(number.replace(",", "")) for number in (five, everything)]
-    assert stated == pytest.approx([lines(MAIN), lines(SOURCE)], rel=0.05)
+    assert stated == pytest.approx([lines(MAIN), lines([*SOURCE, "train.sh", *ROOT.glob("recipes/*.sh")])], rel=0.05)

@@ -9,10 +9,10 @@ import pytest
 import prepare
 import sft
 import study
-from experiments import stages
 from helpers import ROOT, assistant, command, hf_model, hf_reply_logprob, hf_tokenizer, read_rows, user, write_rows
 from ops.packing import Example
 from report.summary import summarise
+from runtime.flags import parse
 
 
 def by_mode(path):
@@ -82,7 +82,12 @@ def test_format_errors_are_counted_by_the_mode_asked_for_and_by_kind():
 def test_the_study_picks_its_ratio_on_validation_prompts_and_tests_on_others(tmp_path, monkeypatch):
     preset = (ROOT / "presets/tiny.toml").read_text().replace("[sft]", "[sft]\nmax_steps = 30")
     (tmp_path / "short.toml").write_text(preset.replace("27000", "900").replace("k = 4", "k = 1"))
-    monkeypatch.setattr(stages.Stage, "launch", lambda stage: importlib.import_module(stage.script).main(stage.config))
+
+    def launch(script, argv):
+        module = importlib.import_module(script)
+        module.main(parse(module.Config, script, argv))
+
+    monkeypatch.setattr(study, "launch", launch)
     command(study, preset=tmp_path / "short.toml", out=tmp_path, shares=[0, 0.5, 1], outside=["worded"], size=30)
 
     validation, test = (read_rows(tmp_path / f"data/{name}.jsonl") for name in ("validation", "test"))

@@ -22,7 +22,7 @@ import prepare
 import reward
 import sample
 import sft
-from helpers import ROOT, assistant, command, interrupt, read_rows, save_random, sigterm, user, write_rows
+from helpers import ROOT, assistant, command, interrupt, launch, read_rows, save_random, sigterm, user, write_rows
 from runtime import outputs
 from runtime.flags import parse
 from runtime.log import Stopped, UserError
@@ -61,7 +61,7 @@ def writer(request, hybrid_folder):
     return lambda **more: command(request.param, **flags | more, out="out"), Path(file), changes
 
 
-def test_an_unrelated_file_an_edited_one_and_another_identity_are_refused(writer, capsys):
+def test_an_unrelated_file_and_another_identity_are_refused_or_moved_aside(writer, capsys):
     run, file, changes = writer
     write_rows(file, ["mine"])
     with pytest.raises(UserError, match=r"already holds other data.*--overwrite"):
@@ -70,32 +70,78 @@ def test_an_unrelated_file_an_edited_one_and_another_identity_are_refused(writer
     run(overwrite=True)
     made = file.read_bytes()
     run()
-    assert "is already made" in capsys.readouterr().out
+    run(overwrite=True)
+    assert capsys.readouterr().out.count("is already made") == 2
     with pytest.raises(UserError, match="was made with"):
         run(**changes)
-    file.write_bytes(made + b"my note\n")
-    with pytest.raises(UserError, match="has changed since it was written"):
-        run()
     file.unlink()
     run()
     assert file.read_bytes() == made
+    file.write_bytes(made + b"my note\n")
     run(**changes, overwrite=True)
-    assert file.read_bytes() != made
+    assert "replaced-2" in capsys.readouterr().out and file.read_bytes() != made
+    kept = [(file.parent / f"replaced-{n}" / file.name).read_bytes() for n in (1, 2)]
+    assert kept == [b'"mine"\n', made + b"my note\n"]
 
 
-def test_refresh_replaces_only_what_it_made_and_nobody_edited():
+def test_refresh_remakes_an_evaluation_and_never_a_model(dpo):
     def grade(response, **flags):
         data = write_rows(Path("in.jsonl"), [SCORED | {"response": response}])
         command(evaluation, **{"data": data, "responses": data, "task": "exact", "out": "out", "refresh": True} | flags)
         return json.loads(Path("out/summary.json").read_text())["score"]
 
-    assert (grade("1"), grade("2")) == (1, 0)
-    Path("out/rows.jsonl").write_text("edited")
-    with pytest.raises(UserError, match="has changed"):
-        grade("1")
-    grade("1", overwrite=True, refresh=False)
+    assert (grade("1"), grade("2")) == (1, 0) and read_rows(Path("out/replaced-1/rows.jsonl"))[0]["reward"] == 1
     with pytest.raises(UserError, match="other contents in --"):
-        grade("2")
+        grade("1", refresh=False)
+    dpo(refresh=True)
+    with pytest.raises(UserError, match="lr"):
+        dpo(refresh=True, lr=1)
+
+
+def test_a_stopped_job_that_is_queued_again_with_overwrite_resumes(dpo, monkeypatch):
+    dpo(lr=1e-5)
+    rounds = interrupt(monkeypatch, dpo_tr, "pair_metrics", 2, sigterm)
+    with pytest.raises(Stopped):
+        dpo(rounds=3, overwrite=True)
+    dpo(rounds=3, overwrite=True)
+    assert len(rounds) == 3 and [path.name for path in Path("run").glob("replaced-*")] == ["replaced-1"]
+
+
+def test_a_run_that_overwrites_and_fails_has_lost_nothing(dpo, monkeypatch, capsys):
+    dpo()
+    weights = Path("run/model/model.safetensors").read_bytes()
+    interrupt(monkeypatch, dpo_tr, "losses", 1)
+    with pytest.raises(KeyboardInterrupt):
+        dpo(lr=1e-5, overwrite=True)
+    assert Path("run/replaced-1/model/model.safetensors").read_bytes() == weights
+    assert "to run/replaced-1" in capsys.readouterr().out
+    dpo(out="run/replaced-1", rounds=2)  # it is a whole run
+
+
+def test_a_hugging_face_folder_as_the_output_keeps_its_config(dpo, hybrid_folder):
+    settings = Path(shutil.copytree(hybrid_folder, "run"), "config.json").read_bytes()
+    with pytest.raises(UserError, match=r"config\.json already holds other data"):
+        dpo()
+    dpo(overwrite=True)
+    assert Path("run/replaced-1/config.json").read_bytes() == settings and Path("run/model.safetensors").exists()
+
+
+def test_an_edited_grader_model_or_sampler_is_noticed(hybrid_folder):
+    checkout = Path(shutil.copytree(ROOT, "checkout", ignore=shutil.ignore_patterns(".*", "runs", "tests", "docs")))
+    flags = ["--model", hybrid_folder, "--data", write_rows(Path("in.jsonl"), [SCORED]), "--task=exact", "--out=out"]
+
+    def evaluate(*more):
+        done = launch((checkout / "eval.py").absolute(), *flags, "--max-new-tokens=2", *more)
+        return done.stderr if done.returncode else json.loads(Path("out/summary.json").read_text())["score"]
+
+    assert evaluate() == 0
+    for name in ("model.py", "ops/draw.py", "graders/exact.py"):
+        with open(checkout / name, "a") as file:
+            file.write("\ngrade = lambda row, answer: True\n")
+    (checkout / "reward.py").write_text((ROOT / "reward.py").read_text().replace('!= "length"', '!= ""'))
+    refusal = evaluate()
+    assert all(name in refusal for name in ("model.py", "ops/draw.py", "graders/exact.py"))
+    assert evaluate("--accept-changes") == 1
 
 
 def test_a_link_a_private_file_and_a_pipe_are_written_through():
@@ -124,7 +170,7 @@ def test_a_function_is_called_again_since_it_may_read_anything(trained, monkeypa
     assert len(replies) == 1
 
 
-def test_edited_code_is_refused_but_a_comment_or_an_upgrade_is_not(dpo, monkeypatch):
+def test_edited_code_is_refused_but_a_comment_or_an_upgrade_is_not(dpo, monkeypatch, capsys):
     script, source = Path("dpo_tr.py"), (ROOT / "dpo_tr.py").read_text()
     monkeypatch.setattr(dpo_tr, "__file__", str(script))
     script.write_text(source)
@@ -135,6 +181,8 @@ def test_edited_code_is_refused_but_a_comment_or_an_upgrade_is_not(dpo, monkeypa
     for rounds in (2, 3):
         with pytest.raises(UserError, match=r"other code in dpo_tr.py.*--accept-changes"):
             dpo(rounds=rounds)
+    dpo(rounds=2, accept_changes=True)
+    assert "Nothing is left to train" in (said := capsys.readouterr().out) and "give --overwrite" in said
     dpo(rounds=3, accept_changes=True)
     first, second = json.loads(Path("run/config.json").read_text())["record"]["history"]
     assert (first["accepted"], second["accepted"]) == ([], ["other code in dpo_tr.py"])
@@ -203,9 +251,10 @@ def test_overwriting_a_run_keeps_the_files_that_it_did_not_write(dpo):
     dpo(rounds=2)
     mine = [write_rows(Path("run", name), ["mine"]) for name in ("notes", "samples/best.jsonl", "model/model.gguf")]
     dpo(lr=1e-5, overwrite=True)
-    assert all(path.exists() for path in mine) and not Path("run/samples/round-2.jsonl").exists()
+    assert mine[0].exists() and all(Path("run/replaced-1", *path.parts[1:]).exists() for path in mine[1:])
+    assert not Path("run/samples/round-2.jsonl").exists()
     assert len(read_rows(Path("run/metrics.jsonl"))) == 1 and sample.load("run")
-    with pytest.raises(UserError, match="its input"):
+    with pytest.raises(UserError, match="also an input"):
         dpo(model="run", overwrite=True)
 
 
@@ -265,5 +314,5 @@ def test_another_seed_has_its_own_folder_and_a_presets_paths_follow_it():
     assert Path("runs/tiny/data/test.jsonl").read_text() != Path("runs/tiny-seed1/data/test.jsonl").read_text()
     configs = [parse(dpo_tr.Config, "dpo_tr", [f"--seed={seed}"]) for seed in (0, 1, 2)]
     assert [config.model for config in configs] == ["runs/tiny/sft", "runs/tiny-seed1/sft", "runs/tiny/sft"]
-    folders = [str(dpo_tr.output_of(config).folder) for config in configs]
+    folders = [str(dpo_tr.Rounds(config, dpo_tr.__file__, dpo_tr.folder_name(config)).run.folder) for config in configs]
     assert folders == [f"runs/{name}/sgt-alpha1.3" for name in ("tiny", "tiny-seed1", "tiny-seed2")]

@@ -52,7 +52,7 @@ def sft_flags(hybrid_folder, tmp_path):
 
 @pytest.fixture
 def dpo_flags(trained, monkeypatch):
-    monkeypatch.setattr(dpo_tr.Rollouts, "always_thinks", lambda _: False)  # so that only rollouts are sampled
+    monkeypatch.setattr(dpo_tr.Rounds, "always_thinks", lambda _: False)  # so that only rollouts are sampled
     flags = {"preset": "tiny", "model": trained / "sft", "data": trained / "data/prompts.jsonl", "rounds": 3}
     return flags | {"prompts_per_round": 24, "pairs_per_update": 6}
 
@@ -159,7 +159,7 @@ def test_two_jobs_cannot_write_one_folder_and_no_output_replaces_an_input(sft_fl
     with FileLock(tmp_path / "run/.lock"), pytest.raises(UserError, match="another job"):
         command(sft, **sft_flags, out=tmp_path / "run")
     prompts = write_rows(tmp_path / "dpo/samples/round-1.jsonl", [{"prompt": "Q", "answer": 1}])
-    with pytest.raises(UserError, match="its input"):
+    with pytest.raises(UserError, match="also an input"):
         command(dpo_tr, model=hybrid_folder, data=prompts, reward="exact", out=tmp_path / "dpo")
     for out in (prompts, f"{hybrid_folder}/config.json"):
         with pytest.raises(UserError, match="also an input"):

@@ -5,6 +5,7 @@ import math
 import shutil
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -32,7 +33,7 @@ from runtime.files import digest
 from runtime.log import UserError
 from text import chats
 from training import corpus as corpora
-from training import epochs, sharding
+from training import sharding
 from training.corpus import Corpus
 from weights import checkpoint, toy
 
@@ -115,11 +116,12 @@ def test_validation_shares_no_prompt_with_training(hybrid, tmp_path):
 
 def test_each_epoch_uses_every_example_once_within_the_token_budget():
     rows, lengths = list(range(7)), np.full(7, 10)
-    batches = epochs.plan(rows, lengths, 2, 35, 0, None)
+    corpus = SimpleNamespace(lengths=lengths)
+    batches = Corpus.batches(corpus, rows, 2, 35, 0, None)
     assert [len(batch) for batch in batches] == [3, 3, 1, 3, 3, 1]
     first, second = ([row for batch in epoch for row in batch] for epoch in (batches[:3], batches[3:]))
     assert sorted(first) == sorted(second) == rows and first != second
-    assert epochs.plan(rows, lengths, 2, 35, 0, 4) == batches[:4]
+    assert Corpus.batches(corpus, rows, 2, 35, 0, 4) == batches[:4]
 
 
 WORDS = st.text("ab é\n", max_size=8).map(lambda text: f"x{text}x")
@@ -159,7 +161,7 @@ def test_memory_does_not_grow_with_the_text(hybrid, tmp_path):
         data = str(write_rows(tmp_path / "sft.jsonl", rows))
         tracemalloc.start()
         corpus, config = Corpus(tokenize(data, hybrid.chat, tmp_path)), sft.Config(model="", data="")
-        epochs.plan(sft.split(corpus, 2000, config)[0], corpus.lengths, 2, config.batch_tokens, 0, None)
+        corpus.batches(sft.split(corpus, 2000, config)[0], 2, config.batch_tokens, 0, None)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 5400 * 300  # the added rows' ids alone are 4,000 bytes each
@@ -188,7 +190,7 @@ def test_a_folder_is_never_trained_over(hybrid_folder, tmp_path):
     command(sft, **flags, cache=tmp_path / "elsewhere")
     with pytest.raises(UserError, match=r"lr 8e-05, not 0\.1"):
         command(sft, **flags, lr=0.1)
-    with pytest.raises(UserError, match="other work"):
+    with pytest.raises(UserError, match="other data"):
         command(sft, **flags | {"out": Path(hybrid_folder).with_name("base")})
     write_rows(data, [{"messages": [user("q"), assistant("b")]}])
     with pytest.raises(UserError, match="other contents in --data"):

@@ -72,5 +72,5 @@ def test_with_even_odds_a_pairs_margin_starts_at_the_policys_own_log_odds(hybrid
     p_direct = hf_reply_logprob(hf_model(hybrid_folder), first).exp()
     expected = -F.logsigmoid(0.1 * ((1 - p_direct) / p_direct).log() + 1.3)
     models, config = (sharding.load(hybrid), sharding.load(hybrid, frozen=True)), dpo_tr.Config(model="", data="")
-    found = dpo_metrics(*models, [Pair(think, direct, 1.0)], config, always_thinks=True)
+    found = dpo_metrics(*models, [Pair(think, direct, 1.0)], config, even_odds=True)
     assert found["loss"] == pytest.approx(expected.item(), abs=1e-5)

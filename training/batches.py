@@ -1,7 +1,7 @@
 """An update's examples: how they are split between passes and ranks, their log-probs, and the sums to log."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from model import Record
 from ops.packing import Example, joined, lay_out, pack
 from runtime import ranks
-from runtime.device import device, now
+from runtime.device import device
 
 T = TypeVar("T")
 Terms = dict[str, Tensor]  # one micro-batch's share of the loss, and of whatever else is logged
@@ -41,26 +41,12 @@ def reply_logprobs(
     return model(layout.tokens, layout.positions, layout.attend, layout.scored, targets, record, temperature)
 
 
+def detached(terms: Terms) -> Terms:
+    return {name: value.detach() for name, value in terms.items()}
+
+
 def totals(shares: list[Terms]) -> dict[str, float]:
     """Each term's sum over micro-batches and ranks."""
     mine = {name: torch.stack([terms[name] for terms in shares]).sum().item() for name in shares[0]}
     everyone = ranks.everywhere(lambda: mine)
     return {name: sum(sums[name] for sums in everyone) for name in mine}
-
-
-@dataclass
-class Update(Generic[T]):
-    """The items of one optimiser step, and its metrics."""
-
-    number: int
-    items: list[T]
-    metrics: dict[str, float] = field(default_factory=dict)
-    shares: list[Terms] = field(default_factory=list)
-    began: float = field(default_factory=now)
-    seconds: float = 0.0
-
-    def add(self, terms: Terms) -> None:
-        self.shares.append({name: value.detach() for name, value in terms.items()})
-
-    def end(self, **metrics: float) -> None:
-        self.metrics, self.seconds = totals(self.shares) | metrics, now() - self.began

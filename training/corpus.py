@@ -5,7 +5,7 @@ of the update at hand. An example is known by its row number, and only a small i
 """
 
 import hashlib
-import inspect
+import random
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,7 +14,8 @@ import numpy as np
 from filelock import FileLock
 
 from ops.packing import Example
-from runtime.files import code_digest, digest, fingerprint, remove, replacing
+from runtime.code import code_of
+from runtime.files import digest, fingerprint, remove, replacing
 from runtime.log import say
 from text.chats import Demonstration, demonstration
 from text.rows import read_rows
@@ -30,7 +31,7 @@ def checksums(folder: Path) -> str:
 
 def tokenize(data: str, checksum: str, chat: Chat, cache: Path) -> Path:
     """The folder that holds the ids of this file, which has that checksum. It is made unless the cache has it whole."""
-    code = [code_digest(inspect.getfile(part)) for part in (Corpus, Chat, Demonstration, read_rows)]
+    code = code_of(Path(__file__))
     folder = cache / fingerprint(checksum, chat.tokenizer.to_str(), chat.template, chat.names, chat.stop_ids, code)
     with FileLock(folder.with_suffix(".lock")):  # the runs of a sweep may share one cache
         if not ((folder / "checksums").exists() and (folder / "checksums").read_bytes() == checksums(folder).encode()):
@@ -85,3 +86,18 @@ class Corpus:
             if kept := modes[0][dropped:] + modes[1][dropped:]:
                 groups.append(kept)
         return groups
+
+    def batches(self, rows: list[int], epochs: int, tokens: int, seed: int, limit: int | None) -> list[list[int]]:
+        """The rows of every update, up to `limit` updates. Each epoch is shuffled, then cut by the token budget."""
+        batches: list[list[int]] = []
+        for epoch in range(epochs):
+            room = 0
+            for row in random.Random(f"{seed} {epoch}").sample(rows, len(rows)):
+                if self.lengths[row] > room:
+                    if len(batches) == limit:
+                        return batches
+                    batches.append([])
+                    room = tokens
+                batches[-1].append(row)
+                room -= int(self.lengths[row])
+        return batches

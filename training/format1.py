@@ -47,9 +47,9 @@ def record(run: Any) -> Record:
     return Record(identity, complete=whole, rounds=old.get("rounds") if whole else None, format=1, version="0.1.0")
 
 
-def check_weights(saved: Path | None, source: Checkpoint) -> None:
+def check_weights(saved: Path, source: Checkpoint) -> None:
     """Its state knew the starting model by the first values of each weight."""
-    if saved and (base := state.read(saved).get("base")):
+    if base := state.read(saved).get("base"):
         starts = [(name, weight.flatten()[:64].tolist()) for name, weight in sorted(source.weights.items())]
         require(base == fingerprint(starts), f"the weights of {source.name} have changed since {saved} was saved")
 

@@ -1,6 +1,8 @@
 """What a round logs about its replies and its updates."""
 
+import json
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean, pstdev
 
 from text.prompts import Sample
@@ -27,14 +29,17 @@ def of_replies(replies: list[Sample]) -> Row:
     return metrics
 
 
-def damage(replies: list[Sample], first: Row) -> str | None:
+def rates(replies: list[Sample]) -> Row:
+    return {name: rate for name, rate in of_replies(replies).items() if name.endswith("_rate")}
+
+
+def damage(replies: list[Sample], log: Path) -> str | None:
     """Has a mode's reward fallen since the first round, by more than noise and by half its spread?"""
-    spread = pstdev(reply.row["reward"] for reply in replies)
+    with open(log) as file:
+        first, spread = json.loads(file.readline() or "{}"), pstdev(reply.row["reward"] for reply in replies)
     for mode in ("think", "direct"):
-        rewards, was = (
-            [reply.row["reward"] for reply in replies if reply.row["mode"] == mode],
-            first.get(f"{mode}_reward"),
-        )
+        rewards = [reply.row["reward"] for reply in replies if reply.row["mode"] == mode]
+        was = first.get(f"{mode}_reward")
         if len(rewards) >= 16 and was is not None and was - fmean(rewards) > spread * max(0.5, 4 / len(rewards) ** 0.5):
             return f"the reward of {mode} replies has fallen from {was:.3g} in round 1 to {fmean(rewards):.3g}"
     return None

@@ -14,7 +14,7 @@ from runtime.log import describe, say
 from text.prompts import Sample, sigmoid
 from text.rows import Row, domain, grouped
 from training.batches import MicroBatch, Terms
-from training.metrics import mean, of_replies
+from training.metrics import mean, rates
 
 
 @dataclass(frozen=True)
@@ -44,42 +44,52 @@ def pair_metrics(pairs: list[Pair]) -> Row:
     return counts | thinking_wins([pair for pair in pairs if pair.mixed]) | {"switch_margin": None, "body_margin": None}
 
 
-def with_even_odds(logprobs: Tensor, pairs: list[Pair], switch: int) -> Tensor:
+def with_even_odds(logprobs: Tensor, pairs: list[Pair], place: int) -> Tensor:
     """The reference's log-probs, end to end, as if it were as likely to think as not. AdaptThink does the same.
 
     A mixed pair's direct reply shows the odds to take away. In any other pair they cancel.
     """
     logprobs = logprobs.clone()
-    replies = logprobs.split([example.reply_length for pair in pairs for example in pair.examples])
+    replies = logprobs.split([example.reply_length for example in examples_of(pairs)])
     for pair, *halves in zip(pairs, replies[::2], replies[1::2], strict=True):
         think, direct = halves if pair.chosen.thinks else halves[::-1]
-        if pair.mixed and min(len(think), len(direct)) > switch:
-            think[switch] -= (-2 * direct[switch].expm1()).clamp(min=1e-6).log()  # which is log(2 * P(think))
-            direct[switch].fill_(math.log(0.5))
+        if pair.mixed and min(len(think), len(direct)) > place:
+            think[place] -= (-2 * direct[place].expm1()).clamp(min=1e-6).log()  # which is log(2 * P(think))
+            direct[place].fill_(math.log(0.5))
     return logprobs
 
 
-def mark(pairs: list[Pair]) -> None:
+def mark_pairs_in_rows(pairs: list[Pair]) -> None:
     """So that the round's samples file shows what was trained on."""
     for pair in pairs:
-        pair.chosen.row["pair"], pair.rejected.row["pair"] = (
-            ("chosen", "rejected") if pair.label == 1 else ("tied", "tied")
-        )
+        pair.chosen.row["pair"] = "chosen" if pair.label == 1 else "tied"
+        pair.rejected.row["pair"] = "rejected" if pair.label == 1 else "tied"
 
 
-def token_masks(pairs: list[Pair], switch: int, device: torch.device) -> Tensor:
+def examples_of(pairs: list[Pair]) -> list[Example]:
+    return [half for pair in pairs for half in pair.examples]
+
+
+def switch_rows(pairs: list[Pair], place: int, device: torch.device) -> Tensor:
+    """[mixed pairs, 2]: where their switch tokens lie among all the reply tokens."""
+    lengths = np.array([example.reply_length for example in examples_of(pairs)]).reshape(-1, 2)
+    mixed = np.array([pair.mixed for pair in pairs]) & (lengths.min(1) > place)
+    return torch.tensor((lengths.cumsum().reshape(-1, 2) - lengths + place)[mixed]).to(device)
+
+
+def token_masks(pairs: list[Pair], place: int, device: torch.device) -> Tensor:
     """[2, tokens]: which reply tokens are not a switch, and which lie in a mixed pair that has both switches."""
     lengths = np.array([[example.reply_length for example in pair.examples] for pair in pairs])
     places = np.concatenate([np.arange(length) for length in lengths.flat])
-    mixed = np.array([pair.mixed for pair in pairs]) & (lengths.min(1) > switch)
-    return torch.tensor(np.stack([places != switch, mixed.repeat(lengths.sum(1))])).to(device)
+    mixed = np.array([pair.mixed for pair in pairs]) & (lengths.min(1) > place)
+    return torch.tensor(np.stack([places != place, mixed.repeat(lengths.sum(1))])).to(device)
 
 
 @torch.no_grad()
-def diagnostics(log_ratios: Tensor, batch: MicroBatch[Pair], pairs: list[Pair], switch: int, beta: float) -> Terms:
+def diagnostics(log_ratios: Tensor, batch: MicroBatch[Pair], pairs: list[Pair], place: int, beta: float) -> Terms:
     """This micro-batch's share of the means that show how the update's pairs have moved from the reference."""
-    lengths = [example.reply_length for pair in batch.items for example in pair.examples]
-    body = log_ratios * token_masks(batch.items, switch, log_ratios.device)[0]
+    lengths = [example.reply_length for example in examples_of(batch.items)]
+    body = log_ratios * token_masks(batch.items, place, log_ratios.device)[0]
     tokens = torch.stack([log_ratios - body, body, (-body).expm1() + body])  # the last is Schulman's estimate of the KL
     on_switch, on_body, kl = torch.stack([reply.sum(1) for reply in tokens.split(lengths, 1)], 1).unflatten(1, (-1, 2))
     chosen, rejected = (on_switch + on_body).sum(0) * batch.weight / len(pairs)
@@ -115,5 +125,4 @@ def forecast(replies: list[Sample], pairs: list[Pair], price: Callable[[Sample],
         if wins["break_even_alpha"] is None:
             wins["break_even_alpha"] = math.copysign(math.inf, wins["think_win_share"] - 0.5)
         say(f"{name}: {describe({'mixed_pairs': len(part), **wins, 'share_needed': needed})}  -> {verdict}")
-    rates = {name: rate for name, rate in of_replies(replies).items() if name.endswith("_rate")}
-    say(f"Malformed and cut-off replies rank last: {describe(rates)}")
+    say(f"Malformed and cut-off replies rank last: {describe(rates(replies))}")

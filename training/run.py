@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,17 @@ import torch
 from model import LanguageModel
 from runtime import journal, ranks
 from runtime.device import precision
-from runtime.files import move_into, remove, write_text
-from runtime.flags import input_paths, runs_folder
-from runtime.log import Stopped, is_main, optional_import, require, say
+from runtime.files import remove, replacing, write_text
+from runtime.flags import runs_folder
+from runtime.log import Stopped, is_main, optional_import, say
 from runtime.outputs import ADVICE, FORMAT, Output, Record
 from text.rows import Row
 from training import format1, sharding, state
 from weights import export
 from weights.card import card
-from weights.checkpoint import INDEX, TOKENIZER, Checkpoint
+from weights.checkpoint import Checkpoint
 
-# What a run writes as it goes, and the files of a model.
-LOGS = ("metrics.jsonl", "samples/round-*.jsonl", "held-out/round-*.jsonl", "tensorboard/events.*", "resume/*")
-MODEL = ("model*.safetensors", "*config.json", "README.md", INDEX, *TOKENIZER, *export.SIDE_FILES)
+NAMES = ("config.json", "model", "resume", "metrics.jsonl", "samples", "held-out", "tensorboard")
 
 
 def default_folder(preset: str | None, model: str, seed: int = 0) -> Path:
@@ -36,42 +33,29 @@ def default_folder(preset: str | None, model: str, seed: int = 0) -> Path:
 
 
 class Run(Output):
-    """An output whose record is its config.json. Unless it starts afresh, it never replaces a model."""
-
-    watched, made = "*.safetensors", "trained"
+    """An output whose record is its config.json, and whose journals and state are in resume/."""
 
     def __init__(self, config: Any, script: str, name: str, inputs: Mapping[str, object]) -> None:
         """`name` is that of the folder under runs/NAME, where the config gives no --out."""
         folder = Path(config.out or default_folder(config.preset, config.model, config.seed) / name)
-        super().__init__(config, script, inputs, folder, "", ())
+        names = [*NAMES, *(path.name for path in folder.glob("model-round-*"))]
+        super().__init__(config, script, inputs, folder, "", names)
         self.record_file, self.lock_file, self.scratch = folder / "config.json", folder / ".lock", folder / "resume"
         self.rounds: int | None = getattr(config, "rounds", None)
         if config.tensorboard:
             optional_import("tensorboard", "--tensorboard")
-        ours = [path.resolve() for path in (self.record_file, *self.own_files())]
-        for given in input_paths(config):
-            inside = any(path.is_relative_to(given.resolve()) for path in ours) and given.is_dir() and config.overwrite
-            require(
-                not inside and given.resolve() not in ours,
-                f"this run would write over its input {given}: choose another --out",
-            )
-
-        # A setting left at auto stays what it was when the work began.
-        record = self.read_record()
-        for setting in ("dtype", "switch") if self.has_work(record) and not config.overwrite else ():
-            if self.identity.get(setting) == "auto":
-                self.identity[setting] = record.identity.get(setting, "auto")
-        self.dtype = self.identity["dtype"] = precision(self.identity["dtype"])
         self.mendable = () if self.has_trained() else ("reward",)  # nothing has been learned from it yet
 
-    def own_files(self) -> list[Path]:
-        models = (f"{folder}/{pattern}" for folder in ("model", "model-round-*") for pattern in MODEL)
-        return [path for pattern in (*LOGS, *models) for path in self.folder.glob(pattern)]
+        # A setting left at auto stays what it was when the work began, if that work goes on.
+        record, fresh = self.read_record(), self.identity | {"dtype": precision(config.dtype)}
+        automatic = [name for name in ("dtype", "switch") if self.identity.get(name) == "auto"]
+        self.identity = fresh | {name: record.identity[name] for name in automatic if name in record.identity}
+        if not self.has_work(record) or (self.overwrite and self.obstacle(record)):
+            self.identity = fresh
+        self.dtype = self.identity["dtype"]
 
     def has_trained(self) -> bool:
-        metrics = self.folder / "metrics.jsonl"
-        logged = metrics.exists() and metrics.stat().st_size > 0
-        return logged or bool(state.latest(self.scratch)) or any(self.folder.glob("model*/*.safetensors"))
+        return bool(self.existing(["metrics.jsonl", "model"]) or state.latest(self.scratch))
 
     def has_work(self, record: Record) -> bool:
         return self.has_trained() or any(self.scratch.glob("round-*/*/*.jsonl"))
@@ -79,47 +63,43 @@ class Run(Output):
     def read_record(self) -> Record:
         return format1.record(self) if format1.wrote(self.record_file) else super().read_record()
 
-    def is_finished(self) -> bool:
-        record, saved = self.read_record(), state.latest(self.scratch)
-        if self.config.overwrite:
-            return False
-        require(record.identity or not self.own_files(), f"{self.folder} holds other work: {ADVICE}")
-        super().is_finished()
-        whole = record.complete and (self.folder / "model/config.json").exists()
-        if whole and self.rounds == record.rounds:
-            return True
-        if self.rounds and saved:
+    def obstacle(self, record: Record) -> str | None:
+        if (obstacle := super().obstacle(record)) or not self.rounds or self.has_final_model(record):
+            return obstacle
+        if saved := state.latest(self.scratch):
             position = state.read(saved)["position"]
             begun = position["round"] if position.get("updates") else position["round"] - 1
-            require(begun <= self.rounds, f"{self.folder} was made with rounds {begun}, not {self.rounds}: {ADVICE}")
-        elif self.rounds and any(self.folder.glob("model/*.safetensors")):
-            require(False, f"{self.folder} has no resume state, so its --rounds cannot change: {ADVICE}")
-        return False
+            return f"{self.folder} has rounds {begun}, not {self.rounds}: {ADVICE}" if begun > self.rounds else None
+        stuck = f"{self.folder} has no resume state, so its --rounds cannot change: {ADVICE}"
+        return stuck if self.existing(["model"]) else None
 
-    def clear(self, record: Record) -> Record:
-        for path in self.own_files():
-            remove(path)
-            with suppress(OSError):  # a folder stays if it holds something else
-                path.parent.rmdir()
+    def has_final_model(self, record: Record) -> bool:
+        return record.complete and record.rounds == self.rounds and (self.folder / "model/config.json").exists()
+
+    def is_finished(self) -> bool:
+        record, finished = self.read_record(), super().is_finished()
+        if not finished and self.has_final_model(record) and not self.obstacle(record):
+            changed, again = " and ".join(self.changes(record).values()), "--overwrite, without --accept-changes"
+            say(f"Nothing is left to train, so the model stays as made with {changed}. To start again, give {again}.")
+            return True
+        return finished and self.has_final_model(record)
+
+    def start_afresh(self, record: Record) -> Record:
+        self.set_aside(self.existing(self.names))
         return Record()
 
     def begin(self) -> None:
-        if format1.wrote(self.record_file) and not self.config.overwrite:
-            self.is_finished()
+        record = self.read_record()
+        if record.format == 1 and not self.obstacle(record):
             format1.upgrade(self)
-        if self.changes(
-            self.read_record()
-        ):  # rounds after the saved one were sampled from weights that will now differ
+        if self.changes(record) and not self.obstacle(record):
+            # Rounds after the saved one were sampled from weights that will now differ.
             saved = state.latest(self.scratch)
-            current = state.read(saved)["position"].get("round", 1) if saved and not self.config.overwrite else 1
+            current = state.read(saved)["position"].get("round", 1) if saved else 1
             for folder in self.scratch.glob("round-*[0-9]"):
                 if int(folder.name.removeprefix("round-")) > current:
                     remove(folder)
         super().begin()
-
-    def tidy(self) -> None:
-        if self.rounds is None:  # SFT's schedule cannot be lengthened, so its state is of no more use
-            remove(self.scratch)
 
     def journals(self, round: int) -> tuple[Path, Path]:
         """For a round's replies, and for their rewards."""
@@ -128,14 +108,13 @@ class Run(Output):
 
     @contextmanager
     def training(self, source: Checkpoint, model: LanguageModel, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Take the folder, and restore the last state if there is one. At the end, write the model."""
+        """Take the folder, and restore the last state if there is one. A signal ends the run with its state saved."""
         self.source, self.model = source, model
         self.state: Row = {"format": FORMAT, "number": 0, "lines": 0, "position": {}}
-        if not self.config.overwrite:
-            ranks.once(lambda: format1.check_weights(state.latest(self.scratch), source))
         with self.claimed(), journal.deferring_signals():
             if saved := ranks.once(lambda: state.latest(self.scratch)):
                 ranks.everywhere(lambda: state.verify(saved))
+                format1.check_weights(saved, source)
                 state.restore(saved, model, optimizer)
                 self.state |= {key: state.read(saved)[key] for key in ("number", "lines", "position")}
                 say(f"Resuming from {saved}")
@@ -147,17 +126,13 @@ class Run(Output):
                 try:
                     yield
                 except Stopped:
-                    self.save()
+                    self.save_state()
                     self.saver.wait()
                     raise
-                if self.rounds:  # so that a higher --rounds can go on from here
-                    self.save()
-                self.saver.wait()
-            self.write(self.exporter("model"))
-            say(f"Saved {self.folder / 'model'}")
 
     @property
     def position(self) -> Row:
+        """Where the trainer was when it last called `reached`. Empty at the start."""
         return self.state["position"]
 
     def open_logs(self) -> None:
@@ -165,10 +140,9 @@ class Run(Output):
         metrics = self.folder / "metrics.jsonl"
         lines = metrics.read_text().splitlines(keepends=True) if metrics.exists() else []
         write_text(metrics, "".join(lines[: self.state["lines"]]))
-        for path in (*self.folder.glob("samples/round-*.jsonl"), *self.folder.glob("held-out/round-*.jsonl")):
-            number = path.stem.removeprefix("round-")
-            if number.isdecimal() and int(number) > (self.rounds or 0):
-                remove(path)
+        logs = (path for name in ("samples", "held-out") for path in self.folder.glob(f"{name}/round-*.jsonl"))
+        later = [path for path in logs if path.stem[6:].isdecimal() and int(path.stem[6:]) > (self.rounds or 0)]
+        self.set_aside(str(path.relative_to(self.folder)) for path in later)
         if self.config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -199,36 +173,40 @@ class Run(Output):
             return time.monotonic() + ahead - self.saved_at >= self.config.save_every
 
         if any(ranks.everywhere(is_due)):
-            self.save()
+            self.save_state()
 
-    def save(self) -> None:
+    def save_state(self) -> None:
         if self.state["number"] > self.saved_number:
             self.saver.save(self.state)
         self.saved_at, self.saved_number = time.monotonic(), self.state["number"]
 
-    def first_metrics(self) -> Row:
-        with open(self.folder / "metrics.jsonl") as file:
-            return json.loads(file.readline() or "{}")
-
-    def exporter(self, name: str) -> Callable[[Path], None]:
-        """Gathers the model, and gives rank 0 the means to write it into a folder."""
+    def save_model(self, name: str) -> None:
+        """The folder appears whole. One that is there already gets the name of its round, or is moved aside."""
         trained = replace(self.source, weights=sharding.weights_to_save(self.model, self.source))
-        text = card(self.script, asdict(self.config), trained.chat)
         generation = export.sampling_defaults(getattr(self.config, "temperature", 0.7))
-        return lambda folder: export.write(folder / name, trained, generation, text)
 
-    def keep_model(self, round: int) -> None:
-        write, draft = self.exporter(f"model-round-{round}"), self.scratch / "draft"
-        for action in (remove, write, partial(move_into, folder=self.folder), remove):
-            ranks.once(partial(action, draft))
+        def write() -> None:
+            with replacing(self.folder / name) as draft:
+                export.write(draft, trained, generation, card(self.script, asdict(self.config), trained.chat))
+                rounds = self.read_record().rounds
+                if (
+                    name == "model"
+                    and rounds
+                    and not self.existing([f"model-round-{rounds}"])
+                    and self.existing([name])
+                ):
+                    (self.folder / name).rename(self.folder / f"model-round-{rounds}")
+                self.set_aside(self.existing([name]))
 
-    def publish(self, draft: Path, complete: bool) -> None:
-        record, model = self.read_record(), self.folder / "model"
-        if record.rounds and any(model.glob("*.safetensors")):  # the run was given more rounds
-            kept = self.folder / f"model-round-{record.rounds}"
-            if kept.exists():  # --keep-every wrote the same model
-                move_into(model, kept)
-            else:
-                model.rename(kept)
-        self.write_record(replace(record, rounds=self.rounds, files={}))
-        super().publish(draft, complete)
+        ranks.once(write)
+
+    def finish(self) -> None:
+        if self.rounds:  # so that a higher --rounds can go on from here
+            self.save_state()
+        self.saver.wait()
+        self.save_model("model")
+        done = replace(self.read_record(), files=["model"], complete=True, rounds=self.rounds)
+        ranks.once(lambda: self.write_record(done))
+        if not self.rounds:  # SFT's schedule cannot be lengthened, so its state is of no more use
+            ranks.once(lambda: remove(self.scratch))
+        say(f"Saved {self.folder / 'model'}")

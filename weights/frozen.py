@@ -6,12 +6,12 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from model import LanguageModel, ModelConfig
+from model import MLP, Attention, LanguageModel, ModelConfig
 from ops import cache
 from ops.cache import PAGE, PagedCache
-from ops.linear import Fused, Packed
+from ops.linear import Packed
 from runtime.device import device
 from runtime.settings import Sampling
 
@@ -27,26 +27,45 @@ def compile_blocks(model: LanguageModel) -> None:
         setattr(block, half, torch.compile(getattr(block, half), dynamic=True, fullgraph=True, options=INDUCTOR))
 
 
-@torch.no_grad()
-def frozen_copy(config: ModelConfig, tensor_of: Callable[[str], Tensor], dtype: torch.dtype) -> LanguageModel:
-    """The model with q, k and v as one product, gate and up as another, and every weight packed."""
-    with torch.device("meta"):
-        model: Any = LanguageModel(config).requires_grad_(False)
-    model.load_state_dict(
-        {name: tensor_of(name).to(device(), dtype, copy=True) for name in model.state_dict()}, assign=True
-    )
-    for block in model.model.layers:
-        attention, mlp = block.self_attn, block.mlp
-        attention.project = Fused(attention.q_proj, attention.k_proj, attention.v_proj)
-        outputs = [attention.o_proj]
-        if not config.num_experts:
-            mlp.project = Fused(mlp.gate_proj, mlp.up_proj)
-            outputs.append(mlp.down_proj)
-        for layer in outputs:
-            layer.forward = Packed(layer.weight, layer.bias)
-            del layer.weight
-    model.logits = Packed(model.head)
-    return model
+class FusedAttention(Attention):
+    """With q, k and v as one product."""
+
+    def __init__(self, plain: Attention) -> None:
+        nn.Module.__init__(self)
+        self.head_dim, self.q_norm, self.k_norm = plain.head_dim, plain.q_norm, plain.k_norm
+        self.qkv_proj, self.o_proj = Packed(plain.q_proj, plain.k_proj, plain.v_proj), Packed(plain.o_proj)
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.qkv_proj(x).split_with_sizes(self.qkv_proj.sizes, dim=1)
+
+
+class FusedMLP(MLP):
+    """With gate and up as one product."""
+
+    def __init__(self, plain: MLP) -> None:
+        nn.Module.__init__(self)
+        self.gate_up_proj, self.down_proj = Packed(plain.gate_proj, plain.up_proj), Packed(plain.down_proj)
+
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self.gate_up_proj(x).chunk(2, dim=1)
+
+
+class FrozenModel(LanguageModel):
+    """A copy that only samples, with every weight packed. `tensor_of` gives each one by name."""
+
+    def __init__(self, config: ModelConfig, tensor_of: Callable[[str], Tensor], dtype: torch.dtype) -> None:
+        with torch.device("meta"):
+            super().__init__(config)
+        weights = ((name, tensor_of(name).detach().to(device(), dtype, copy=True)) for name in self.state_dict())
+        self.requires_grad_(False).load_state_dict(dict(weights), assign=True)
+        blocks: Any = self.model.layers
+        for block in blocks:
+            block.self_attn = FusedAttention(block.self_attn)
+            block.mlp = block.mlp if config.num_experts else FusedMLP(block.mlp)
+        self.packed_head = Packed(self.lm_head or self.model.embed_tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.packed_head(hidden)
 
 
 def cpu_keys(model: LanguageModel) -> torch.dtype:

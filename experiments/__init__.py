@@ -1,1 +1,0 @@
-"""A preset's stages, each run as the command that a person would type."""

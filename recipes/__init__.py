@@ -1,0 +1,1 @@
+"""Pipelines, as lists of the commands that a person would type."""

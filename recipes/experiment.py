@@ -1,0 +1,79 @@
+"""What train.sh runs: check a preset before any long work, and then start one of the shell recipes beside this file."""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graders import sandbox
+from report.judging import probe
+from runtime import flags
+from runtime.log import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Train and evaluate, from data to figures."""
+
+    preset: str = "tiny"
+    """The name of a file in presets/, or a TOML file of your own."""
+    out: str | None = None
+    """The folder to write to. Default: runs/PRESET, or runs/PRESET-seedN."""
+    full: bool = False
+    """Compare all four models, sweep alpha, and draw every figure."""
+    alphas: tuple[float, ...] = (0, 1.2, 2)
+    """The values that --full trains beside the preset's own."""
+    seed: int | None = None
+    """Another seed for every stage."""
+    compare: bool = False
+    """Compare DPO-tr with AdaptThink and switch.py over --seeds, in runs/PRESET-comparison."""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    """The seeds of --compare."""
+
+    def __post_init__(self) -> None:
+        require(not self.compare or (self.seed is None and not self.full), "--compare takes --seeds, and no --full")
+        require(self.seeds and len(set(self.seeds)) == len(self.seeds), "--seeds needs numbers that differ")
+
+
+def variables(config: Config) -> dict[str, str]:
+    """What the recipes need to know of the flags and the preset."""
+
+    def settings(command: str, data: str = "-") -> Any:
+        given = ["--out=-"] if command == "prepare" else ["--out=-", "--model=-", f"--data={data}"]
+        return flags.parse(import_module(command).Config, command, [f"--preset={config.preset}", *given])
+
+    tables, default = flags.read_preset(config.preset), flags.runs_folder(Path(config.preset).stem, config.seed)
+    out = Path(config.out or (f"{default}-comparison" if config.compare else default))
+    for command in tables.keys() & {"prepare", "sft", "grpo", "switch"}:
+        settings(command)
+    benchmarks = [name for name, value in tables.get("eval", {}).items() if isinstance(value, dict) and config.full]
+    dpo, evaluations = settings("dpo_tr"), [settings("eval", f"benchmarks/{name}.jsonl") for name in ["", *benchmarks]]
+    judged = evaluations[0].task == "judge"
+    require("sft" in tables or not (config.full or judged), "--full and judged win rates need an [sft] table")
+    missing = {"sft", "dpo_tr", "grpo", "switch", "eval"} - tables.keys() if config.compare else ()
+    require(not missing, f"--compare needs these tables in its preset: {', '.join(sorted(missing))}")
+    if any(evaluation.task == "code" for evaluation in evaluations):
+        sandbox.probe()
+    for judge in {(e.url, e.judge, e.request): e for e in evaluations if e.task == "judge" and e.url}.values():
+        if not (out / "report/report.md").exists():
+            probe(judge.judge, judge, judge.judge_prompt)
+
+    hybrid = out / "sft" if "sft" in tables else tables.get("dpo_tr", tables.get("switch", {})).get("model")
+    values = {"PYTHON": sys.executable, "GPUS": torch.cuda.device_count(), "PRESET": config.preset, "OUT": out}
+    values |= {"TABLES": " ".join(tables), "HYBRID": hybrid, "REWARD": dpo.reward, "BENCHMARKS": " ".join(benchmarks)}
+    values |= {"ALPHA": f"{dpo.alpha:g}", "ALPHAS": " ".join(f"{a:g}" for a in sorted({*config.alphas, dpo.alpha}))}
+    values |= {"SEED": config.seed, "SEEDS": " ".join(map(str, config.seeds)), "FULL": config.full, "JUDGED": judged}
+    return {name: "" if value is None or value is False else str(value) for name, value in values.items()}
+
+
+def main(config: Config) -> None:
+    recipe = Path(__file__).with_name("compare.sh" if config.compare else "train.sh")
+    os.execvpe("bash", ["bash", str(recipe)], os.environ | variables(config))
+
+
+if __name__ == "__main__":
+    flags.run(main, Config)
