@@ -23,7 +23,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import LanguageModel
-from ops.scores import reply_scores
 from runtime import flags, ranks
 from runtime.log import require, say
 from text.prompts import Sample
@@ -71,7 +70,7 @@ class Config(Online):
 
 
 def dpo_tr_loss(scores: Tensor, lengths: Tensor, label: Tensor) -> Tensor:
-    """Each pair's loss, on every device.
+    """Each pair's loss.
 
     scores: [pairs, 2], chosen and rejected. A score is beta * (log policy - log reference) + price.
     lengths: [pairs, 2], in tokens, for a loss that wants them. label: [pairs], 1, or 1/2 for a tie.
@@ -113,7 +112,8 @@ def pair_losses(log_ratios: Tensor, pairs: list[Pair], config: Config) -> Tensor
     lengths = torch.tensor([[half.reply_length for half in pair.examples] for pair in pairs]).to(log_ratios.device)
     prices = log_ratios.new_tensor([[price(pair.chosen, config), price(pair.rejected, config)] for pair in pairs])
     label = log_ratios.new_tensor([pair.label for pair in pairs])
-    return dpo_tr_loss(reply_scores(log_ratios, lengths, prices, config.beta), lengths, label)
+    sums = torch.segment_reduce(log_ratios, "sum", lengths=lengths.flatten(), unsafe=True)  # a check would sync a GPU
+    return dpo_tr_loss(config.beta * sums.view_as(prices) + prices, lengths, label)
 
 
 def anchored_loss(policy: Tensor, reference: Tensor, pairs: list[Pair], switch_place: int, config: Config) -> Tensor:

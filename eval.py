@@ -82,10 +82,8 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
 def generate(prompts: list[Row], config: Config, saved: Path | None) -> list[list[Row]]:
     """Each prompt's replies."""
     source = checkpoint.read(str(config.model))
-    switch, encoded = (
-        source.chat.switch,
-        encode_prompts(prompts, source.chat, source.config.context, config.mode, config.data),
-    )
+    switch = source.chat.switch
+    encoded = encode_prompts(prompts, source.chat, source.config.context, config.mode, config.data)
     require(switch or not config.frontier, "--frontier needs a hybrid model, and this one's template has no switch")
     sampler = Sampler(source, config.dtype, config.compile)
     if switch and config.frontier:
@@ -142,9 +140,8 @@ def show(folder: str) -> None:
 
 
 def output_of(config: Config) -> Output:
-    inputs: Row = {
-        name: digest(path) for name in ("data", "baseline", "judge_prompt") if (path := getattr(config, name))
-    }
+    files = {"data": config.data, "baseline": config.baseline, "judge_prompt": config.judge_prompt}
+    inputs: Row = {name: digest(path) for name, path in files.items() if path}
     inputs["responses"] = [digest(path) for path in config.responses]
     inputs["model"] = None if config.responses else checkpoint.identify(str(config.model))
     if config.task != "judge":

@@ -124,10 +124,8 @@ def sft_files(pairs: Iterable[BothModes], config: Config, draft: Path) -> Files:
 
 
 def prompt_rows(name: str, problems: list[Problem]) -> list[Row]:
-    return [
-        {"id": f"{name}-{i}", "prompt": p.prompt, "answer": p.answer, "domain": p.domain}
-        for i, p in enumerate(problems)
-    ]
+    rows = ({"prompt": p.prompt, "answer": p.answer, "domain": p.domain} for p in problems)
+    return [{"id": f"{name}-{number}"} | row for number, row in enumerate(rows)]
 
 
 def from_problems(config: Config, draft: Path) -> Files:
@@ -137,12 +135,8 @@ def from_problems(config: Config, draft: Path) -> Files:
     path = config.paths[name]
     if name not in sources.TASKS:
         whole = words.read(path, config.test_path) if name == "words" else sources.gsm8k(path, config.test_path, rng)
-        sft, prompts, test = (
-            whole.sft[: config.sft_size],
-            whole.prompts[: config.prompts_size],
-            whole.test[: config.test_size],
-        )
-        splits = sources.Splits(sft, prompts, test, whole.validation)
+        sft, prompts = whole.sft[: config.sft_size], whole.prompts[: config.prompts_size]
+        splits = sources.Splits(sft, prompts, whole.test[: config.test_size], whole.validation)
     else:
         sizes = config.sft_size or 6000, config.prompts_size or 3000, config.test_size or 300
         splits = sources.generate(sources.TASKS[name], *sizes, rng)
@@ -170,10 +164,8 @@ def from_public(config: Config, draft: Path) -> Files:
         """A benchmark on its own is the test file."""
         named = {name: path for name, path in config.paths.items() if name in benchmarks.HUB}
         place = "test" if len(config.source) == 1 else "benchmarks/{}"
-        return {
-            place.format(name): in_window(benchmarks.read(name, path, config.seed), config)
-            for name, path in named.items()
-        }
+        rows = {name: benchmarks.read(name, path, config.seed) for name, path in named.items()}
+        return {place.format(name): in_window(rows[name], config) for name in rows}
 
     cache = Path(config.cache or Path(config.out, "teacher.sqlite"))
     training = {name: path for name, path in config.paths.items() if name in public.TRAINING}
@@ -201,12 +193,8 @@ def output_of(config: Config) -> Output:
 
     def contents(path: str | None) -> list[str]:
         if path and Path(path).is_dir():  # it may hold --out, and whatever else
-            ours = Path(config.out).resolve()
-            found = (
-                file
-                for file in files_in(Path(path).resolve())
-                if not file.is_relative_to(ours) or Path(path).resolve().is_relative_to(ours)
-            )
+            folder, ours = Path(path).resolve(), Path(config.out).resolve()
+            found = [file for file in files_in(folder) if not file.is_relative_to(ours) or folder.is_relative_to(ours)]
             return [digest(file) for file in found if public.is_data(file) and ".sgt" not in file.parts]
         return [digest(path)] if path else []
 

@@ -152,9 +152,8 @@ def mixed_reward(name: str, dtype: str) -> Reward:
 def is_model(name: str) -> bool:
     if name in GRADERS or functions.is_function(name):
         return False
-    require(
-        "/" in name or Path(name).is_dir(), f"no reward {name}: give {', '.join(GRADERS)}, file.py:function or a model"
-    )
+    kinds = f"{', '.join(GRADERS)}, file.py:function or a model"
+    require("/" in name or Path(name).is_dir(), f"no reward {name}: give {kinds}")
     return True
 
 
@@ -183,10 +182,7 @@ def score(reward: Reward, rows: list[Row], k: int = 1, saved: Path | None = None
         with progress("score", len(jobs), "prompts") as bar:
             for job in jobs:
                 group = [next(results) for _ in groups[job]]
-                require(
-                    all(math.isfinite(one["reward"]) for one in group),
-                    "the reward gave a value that is not a finite number",
-                )
+                require(all(math.isfinite(one["reward"]) for one in group), "a reward was not a finite number")
                 bar.update()
                 yield job, group
 

@@ -16,6 +16,8 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +96,8 @@ class Sampler:
         require(not isinstance(prompts, str | dict), "generate takes a list of prompts")
         rows = [prompt_row({"prompt": prompt} if isinstance(prompt, str) else prompt) for prompt in prompts]
         encoded, sampling = encode_prompts(rows, self.chat, self.config.context, mode), Sampling(**settings)
-        sequences = [
-            self.start(prompt, f"0 {n} {i}", sampling) for n, prompt in enumerate(encoded) for i in range(sampling.k)
-        ]
+        keys = product(range(len(encoded)), range(sampling.k))
+        sequences = [self.start(encoded[n], f"0 {n} {i}", sampling) for n, i in keys]
         for _ in Engine(self, sequences, sampling).run() if sequences else ():
             pass
         return [s.prompt.row | {"sample": n % sampling.k} | s.fields(self.chat) for n, s in enumerate(sequences)]
@@ -164,11 +165,8 @@ class Engine:
 
     def make_room(self) -> int:
         """Give each running sequence pages for its next steps, preempting the youngest if need be. How many steps?"""
-        steps = (
-            min(BURST, *(sequence.free_steps(self.chat.switch_position) for sequence in self.running))
-            if self.graphs
-            else 1
-        )
+        free = (sequence.free_steps(self.chat.switch_position) for sequence in self.running)
+        steps = min(BURST, *free) if self.graphs else 1
         for sequence in self.running:
             while not self.cache.grow(sequence.pages, len(sequence.ids) + steps - 1):
                 youngest = self.running.pop()
@@ -191,10 +189,9 @@ class Engine:
         for row, sequence in zip(table, batch, strict=False):
             row[: 2 + len(sequence.pages)] = [sequence.ids[-1], len(sequence.ids) - 1, *sequence.pages]
         state, drawn = torch.tensor(table).to(self.device), []
+        step = partial(self.graphs.replay, self.step) if self.graphs else self.step
         for uniforms in self.uniforms(batch, steps, size):
-            hidden, tokens = (
-                self.graphs.replay(self.step, state, uniforms) if self.graphs else self.step(state, uniforms)
-            )
+            hidden, tokens = step(state, uniforms)
             drawn.append(tokens.clone())
             state[:, 0] = tokens
             state[:, 1] += 1
@@ -203,9 +200,8 @@ class Engine:
     def step(self, state: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """Each row of `state` is a token, its position, and then its sequence's pages."""
         tokens, positions, table = state[:, 0], state[:, 1], state[:, 2:]
-        hidden = self.model.model(
-            tokens, positions, self.cache.attention(self.model.config.num_attention_heads, table, positions)
-        )
+        attend = self.cache.attention(self.model.config.num_attention_heads, table, positions)
+        hidden = self.model.model(tokens, positions, attend)
         return hidden, self.draw(self.model.logits(hidden), uniforms)
 
     def uniforms(self, batch: list[Sequence], steps: int, size: int) -> Tensor:
@@ -231,11 +227,8 @@ class Engine:
             sequence, mode = batch[row], batch[row].prompt.mode
             sequence.think_logit = think_logit
             if choice := sequence.prompt.choice:
-                mode = (
-                    "think"
-                    if choice.thinks(think_logit, 1 - sequence.rng.random(), self.settings.temperature)
-                    else "direct"
-                )
+                thinks = choice.thinks(think_logit, 1 - sequence.rng.random(), self.settings.temperature)
+                mode = "think" if thinks else "direct"
                 sequence.forced = switch.opening(mode)[len(switch.shared) :]
             if mode == "think" and switch.think == switch.shared:  # no token says "think", so ban those that do not
                 own_logits[self.chat.no_thought_ids] = -math.inf
@@ -269,10 +262,8 @@ def log_odds(sampler: Sampler, prompts: list[Prompt], settings: Sampling) -> lis
     """Each prompt's log-odds of thinking."""
     assert sampler.chat.switch
     at_switch = [replace(prompt, opening=sampler.chat.switch.shared) for prompt in prompts]
-    return [
-        reply.row["think_logit"]
-        for reply in sample(sampler, at_switch, replace(settings.sampling(1), max_new_tokens=1, think_budget=None))
-    ]
+    one_token = replace(settings.sampling(1), max_new_tokens=1, think_budget=None)
+    return [reply.row["think_logit"] for reply in sample(sampler, at_switch, one_token)]
 
 
 def with_dial(sampler: Sampler, prompts: list[Prompt], dial: Dial, settings: Sampling) -> list[Prompt]:
@@ -316,9 +307,7 @@ def output_of(config: Config) -> Output:
 @ranks.joined()
 def main(config: Config) -> None:
     if config.data is None and config.prompt is None:
-        require(
-            ranks.size() == config.k == 1 and not config.out, "a chat has one process, one reply a turn and no --out"
-        )
+        require(ranks.size() == config.k == 1 and not config.out, "a chat has one process, one reply and no --out")
         return converse(Sampler(checkpoint.read(config.model), config.dtype, config.compile), config)
     rows = list(read_rows(config.data, prompt_row)) if config.data else [prompt_row({"prompt": config.prompt})]
     output = ranks.once(lambda: output_of(config)) if config.out else None

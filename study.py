@@ -105,9 +105,7 @@ class Study:
             path, part = self.out / "data" / f"{name}.jsonl", rows[start :: len(names)][: self.config.size]
             if not path.exists():
                 write_rows(path, part)
-            require(
-                list(read_rows(path, dict)) == part, f"{path} holds other prompts: choose another --out, or delete it"
-            )
+            require(list(read_rows(path, dict)) == part, f"{path} holds other prompts: choose another --out")
             self.tests[name] = {"data": path, "task": task}
 
     def prepare(self) -> None:

@@ -80,10 +80,7 @@ class Config(Preset, Writing, Sampling):
             super().__post_init__()
         given = [value for value in (self.keep, self.think_rate, self.price) if value is not None]
         require(len(given) <= 1 and all(map(math.isfinite, given)), "give one number: --keep, --think-rate or --price")
-        require(
-            all(0 <= (share or 0) <= 1 for share in (self.keep, self.think_rate)),
-            "--keep and --think-rate lie from 0 to 1",
-        )
+        require(0 <= (self.keep or self.think_rate or 0) <= 1, "--keep and --think-rate lie from 0 to 1")
         require(self.data or self.samples, "give --data, or the --samples of an earlier run")
         require(self.k >= 2 and self.prompts >= FEWEST, f"--k must be at least 2, and --prompts at least {FEWEST}")
 

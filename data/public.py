@@ -14,15 +14,7 @@ from typing import Any, TypeVar
 import huggingface_hub
 
 from runtime.log import UserError, require
-from text.chats import (
-    CHATS,
-    REPLIES,
-    THOUGHTS,
-    Message,
-    Unusable,
-    exchange,
-    prompt_row,
-)
+from text.chats import CHATS, REPLIES, THOUGHTS, Message, Unusable, exchange, prompt_row
 from text.rows import Row, parse_json, read_rows
 
 T = TypeVar("T")
@@ -54,10 +46,8 @@ def column(row: Row, *names: str, kind: Any = str) -> Any:
     value = next((values[name] for name in names if values.get(name) is not None), None)
     if kind is list and isinstance(value, str):  # a table's cell
         value = parse_json(value)
-    require(
-        isinstance(value, kind),
-        f"needs {'a list' if kind is list else 'a value'} as '{names[0]}'. Found {', '.join(row)}",
-    )
+    wanted = "a list" if kind is list else "a value"
+    require(isinstance(value, kind), f"needs {wanted} as '{names[0]}'. Found {', '.join(row)}")
     return value.replace("\r\n", "\n").strip() if isinstance(value, str) else value
 
 

@@ -47,9 +47,8 @@ def one_mode_each(pairs: Pairs, modes: tuple[str, ...] = MODES) -> Iterator[Row]
 def in_ratio(pairs: Pairs, ratio: float, tokenizer: str | None) -> Iterator[Row]:
     """The combined set, with the mode that has too many reply tokens thinned evenly."""
     folder = checkpoint.locate(tokenizer, ["*.json", "*.jinja"]) if tokenizer else None
-    chat = (checkpoint.read_chat(folder, {}) if folder else toy.random_checkpoint(0).chat).with_switch(
-        "bare"
-    )  # as the study trains
+    chat = checkpoint.read_chat(folder, {}) if folder else toy.random_checkpoint(0).chat
+    chat = chat.with_switch("bare")  # as the study trains
     lengths, total, seen, kept = [], dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
     for row in one_mode_each(pairs):
         [(_, reply)] = chat.examples([demonstration(row)])

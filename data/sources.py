@@ -87,16 +87,10 @@ def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: 
 
 
 def gsm8k_problem(row: Row) -> Problem:
-    row = tidied(row)
-    question, solution = row.get("question"), row.get("answer")
-    require(
-        isinstance(question, str) and isinstance(solution, str), "a GSM8K row needs text as 'question' and 'answer'"
-    )
+    row, needs = tidied(row), "a GSM8K row needs text as 'question', and steps then '#### gold' as its 'answer'"
+    require(isinstance(row.get("question"), str) and isinstance(row.get("answer"), str), needs)
     steps, _, gold = (part.strip() for part in row["answer"].replace("\r\n", "\n").rpartition("####"))
-    require(
-        row["question"].strip() and steps and gold,
-        "a GSM8K row needs a question, and steps then '#### gold' as its answer",
-    )
+    require(row["question"].strip() and steps and gold, needs)
     gold = gold.replace(",", "")
     thought = re.sub("<<.*?>>", "", steps)  # notes for a calculator
     return Problem(row["question"].strip(), thought, rf"The answer is \boxed{{{gold}}}.", gold, "gsm8k")

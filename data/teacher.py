@@ -107,10 +107,7 @@ def ask(client: Client, chats: dict[str, list[Message]], mode: Mode, settings: S
     done = client.ask({key: request(client, chat, mode, settings) for key, chat in chats.items()}, is_sound)
     # A few refusals are their prompts' own fault. To drop a passing fault too would make the data depend on luck.
     errors = [checked(reply, mode) for reply in done.values() if not is_sound(reply)]
-    if (
-        failed := errors
-        if len(errors) == len(done)
-        else [reply for reply in errors if reply.status not in (200, *REFUSALS)]
-    ):
+    failed = errors if len(errors) == len(done) else [one for one in errors if one.status not in (200, *REFUSALS)]
+    if failed:
         raise UserError(f"{len(failed)} requests to the teacher failed, and a rerun asks again: {failed[0].error}")
     return {key: reply if reply.status == 200 else Completion(error="refused") for key, reply in done.items()}

@@ -79,6 +79,4 @@ def read(path: str | None, test_path: str | None) -> Splits:
     sixth, tenth = len(problems) // 6, len(problems) // 10
     require(tenth, f"only {len(problems)} of MAWPS's problems are in whole numbers, which is too few to split")
     test = problems[:sixth] + rng.sample(list(svamp.values()), min(sixth, len(svamp)))
-    return Splits(
-        problems[2 * sixth + tenth :], problems[sixth : 2 * sixth], test, problems[2 * sixth : 2 * sixth + tenth]
-    )
+    return Splits(problems[2 * sixth + tenth :], problems[sixth : 2 * sixth], test, problems[2 * sixth :][:tenth])

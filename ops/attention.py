@@ -87,8 +87,7 @@ def paged_attention(
         scores = F.embedding_bag(key_rows, keys[layer], per_sample_weights=scaled, mode="sum")  # [tiles, page]
         padded.view(-1, page).index_copy_(0, slots, scores + mask)
         weights = padded.softmax(1).to(q.dtype).view(-1, page).index_select(0, slots).flatten()
-        return F.embedding_bag(
-            value_rows.flatten(), values[layer], starts, per_sample_weights=weights, mode="sum"
-        ).view(q.shape)
+        output = F.embedding_bag(value_rows.flatten(), values[layer], starts, per_sample_weights=weights, mode="sum")
+        return output.view(q.shape)
 
     return in_place

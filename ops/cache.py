@@ -30,10 +30,8 @@ class PagedCache:
             self.keys, self.values = like.new_empty(2, *outer, PAGE, head_dim, dtype=FP8 if fp8 else like.dtype)
             self.cleared = 1 + pages  # the kernel reads nothing that was not written
         else:  # keys lie as attention.py reads them fastest
-            self.keys, self.values = (
-                like.new_empty(*outer, head_dim, PAGE, dtype=cpu_keys).mT,
-                like.new_empty(*outer, PAGE, head_dim),
-            )
+            self.keys = like.new_empty(*outer, head_dim, PAGE, dtype=cpu_keys).mT
+            self.values = like.new_empty(*outer, PAGE, head_dim)
 
     def grow(self, pages: list[int], tokens: int, spare: int = 0, shared: Sequence[int] = ()) -> bool:
         """Add to a sequence's pages until they hold this many tokens, unless that leaves under `spare` free.

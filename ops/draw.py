@@ -27,9 +27,8 @@ def candidates(masses: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     rows, ids = (masses >= (1 - top_p) / masses.shape[1]).nonzero().T.contiguous()
     places = torch.arange(len(rows)) - torch.searchsorted(rows, rows)
     shape = len(masses), int(places.max()) + 1
-    kept, order = (
-        masses.new_zeros(shape).index_put_((rows, places), masses[rows, ids]).sort(descending=True, stable=True)
-    )
+    kept = masses.new_zeros(shape).index_put_((rows, places), masses[rows, ids])
+    kept, order = kept.sort(descending=True, stable=True)
     return kept, ids.new_zeros(shape).index_put_((rows, places), ids).gather(1, order)
 
 

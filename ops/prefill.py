@@ -61,9 +61,8 @@ class Lenders:
         lender, count = self.ends.get(tuple(ids)), len(ids)
         if not lender:
             place = bisect(self.entries, ids, key=attrgetter("ids"))
-            counts = {
-                entry: common_prefix(entry.ids, ids[:-1]) for entry in self.entries[max(0, place - 1) : place + 1]
-            }
+            neighbours = self.entries[max(0, place - 1) : place + 1]
+            counts = {entry: common_prefix(entry.ids, ids[:-1]) for entry in neighbours}
             lender, count = max(counts.items(), key=itemgetter(1), default=(None, 0))
             if not lender or count < WORTH_SHARING:
                 return [], NONE

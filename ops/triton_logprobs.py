@@ -42,9 +42,8 @@ def forward_kernel(
 
     logits = tl.where(columns[None, :] < vocabulary, logits, -float("inf"))
     top = tl.max(logits, 1)
-    tl.store(
-        tile_lse + tile * tokens + rows, top + tl.log(tl.sum(tl.exp(logits - top[:, None]), 1)), mask=rows < tokens
-    )
+    lse = top + tl.log(tl.sum(tl.exp(logits - top[:, None]), 1))
+    tl.store(tile_lse + tile * tokens + rows, lse, mask=rows < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -15,10 +15,8 @@ def device() -> torch.device:
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_initialized() else 0))
     require(index < torch.cuda.device_count(), "torchrun started more processes than there are GPUs")
-    require(
-        torch.cuda.get_device_capability(index) >= (8, 0),
-        "this GPU is too old for bf16 flash attention: set CUDA_VISIBLE_DEVICES= to use the CPU",
-    )
+    is_recent = torch.cuda.get_device_capability(index) >= (8, 0)
+    require(is_recent, "this GPU is too old for bf16 flash attention: set CUDA_VISIBLE_DEVICES= to use the CPU")
     return torch.device("cuda", index)
 
 

@@ -52,6 +52,4 @@ def progress(name: str, total: int | None, unit: str, items: Iterable | None = N
 
 def describe(metrics: dict[str, Any]) -> str:
     shown = {name: value for name, value in metrics.items() if value is not None}
-    return "  ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}" for name, value in shown.items()
-    )
+    return "  ".join(f"{name} {value:{'.4g' if isinstance(value, float) else ''}}" for name, value in shown.items())

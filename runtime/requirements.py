@@ -15,9 +15,8 @@ PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_t
 def requirements(lines: Iterable[str]) -> Iterator[Requirement]:
     for requirement in map(Requirement, lines):
         if requirement.name == PROJECT["name"]:
-            yield from requirements(
-                line for extra in requirement.extras for line in PROJECT["optional-dependencies"][extra]
-            )
+            for extra in requirement.extras:
+                yield from requirements(PROJECT["optional-dependencies"][extra])
         elif not requirement.marker or requirement.marker.evaluate():
             yield requirement
 

@@ -3,7 +3,6 @@
 import json
 import os
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from helpers import ROOT, launch, reply
 from ops import logprobs
 from ops.attention import paged_attention
 from ops.linear import Packed
-from ops.scores import reply_scores
 from training.pairs import Pair
 
 
@@ -109,16 +107,20 @@ def test_paged_attention_matches_softmax_over_each_sequences_own_tokens(
 
 @pytest.mark.parametrize("randn", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize(("alpha", "beta"), [(1.3, 0.1), (0, 0.1), (10, 0.5), (1.3, 50)])
-def test_the_score_kernel_gives_the_loss_and_gradient_of_plain_sums(alpha, beta, randn):
+def test_pairs_get_the_loss_and_gradient_of_plain_sums(alpha, beta, randn):
     log_ratios = randn(3600).float().requires_grad_()
     lengths = torch.tensor([[1, 2500], [1024, 5], [30, 20], [10, 10]], device=log_ratios.device)
     think, label = log_ratios.new_tensor([[0, 1], [1, 0], [1, 1], [1, 0]]), log_ratios.new_tensor([1, 1, 1, 0.5])
     sums = torch.stack([part.sum() for part in log_ratios.split(lengths.flatten().tolist())]).view(4, 2)
-    scores, grad = (
-        (reply_scores(log_ratios, lengths, alpha * think, beta), beta * sums + alpha * think),
-        randn(4).float(),
-    )
-    ours, expected = (dpo_tr.dpo_tr_loss(score, lengths, label) for score in scores)
+    pairs = [
+        Pair(
+            *(reply("think" if thinks else "direct", length=int(n)) for thinks, n in zip(*halves, strict=True)),
+            y.item(),
+        )
+        for *halves, y in zip(think, lengths, label, strict=True)
+    ]
+    ours = dpo_tr.pair_losses(log_ratios, pairs, dpo_tr.Config(model="", data="", alpha=alpha, beta=beta))
+    expected, grad = dpo_tr.dpo_tr_loss(beta * sums + alpha * think, lengths, label), randn(4).float()
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(loss, log_ratios, grad) for loss in (ours, expected)]
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
@@ -130,8 +132,7 @@ def test_an_edited_loss_changes_the_result_on_the_triton_path(randn, monkeypatch
     pairs = [Pair(reply("direct"), reply("think"), 1.0)]
     assert dpo_tr.pair_losses(log_ratios, pairs, config).item() == pytest.approx(1.5410, abs=1e-4)
     monkeypatch.setattr(dpo_tr, "dpo_tr_loss", lambda scores, lengths, label: (1 - scores[:, 0] + scores[:, 1]).relu())
-    with patch("torch.segment_reduce", side_effect=AssertionError):
-        hinge = dpo_tr.pair_losses(log_ratios, pairs, config)
+    hinge = dpo_tr.pair_losses(log_ratios, pairs, config)
     assert hinge.item() == pytest.approx(1 + 1.3)
     assert torch.autograd.grad(hinge, log_ratios)[0].tolist() == pytest.approx([-0.1] * 4 + [0.1] * 4)
 

@@ -36,9 +36,7 @@ class Server:
 
     def key(self) -> str:
         """Another host gets a key only if the user names one, so OpenAI's never goes to a third party."""
-        address = re.match(
-            r"https?://(?:[^/@?#\\]*@)?([\w.-]+|\[[\da-f:]+\])(:\d+)?(/|$)", str(self.url), re.IGNORECASE
-        )
+        address = re.match(r"(?i)https?://(?:[^/@?#\\]*@)?([\w.-]+|\[[\da-f:]+\])(:\d+)?(/|$)", str(self.url))
         require(address, "--url must look like http://HOST:PORT/v1")
         host = address[1].lower() if address else ""
         name = self.key_variable or ("OPENAI_API_KEY" if host in (OPENAI, "localhost", "127.0.0.1", "[::1]") else "")

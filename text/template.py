@@ -17,7 +17,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -82,9 +82,8 @@ class Chat:
         self.folder = folder  # where its files are, if it is just as it was read
         self.names = names  # bos_token, eos_token and so on, which a template may use
         self.think_id, self.end_think_id = tokenizer.token_to_id(THINK), tokenizer.token_to_id(END_THINK)
-        self.bos_ids: list[int] = [
-            id for id in tokenizer.encode("").ids[:1] if tokenizer.id_to_token(id) == names.get("bos_token")
-        ]
+        first_ids: list[int] = tokenizer.encode("").ids[:1]
+        self.bos_ids = [id for id in first_ids if tokenizer.id_to_token(id) == names.get("bos_token")]
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
 
         # A private copy of the tokenizer, in which a control token counts only if MARK precedes it.
@@ -94,12 +93,8 @@ class Chat:
         self._encoder = Tokenizer.from_str(tokenizer.to_str())
         self._encoder.add_special_tokens([token.content for token in controls.values()])
         self._encoder.encode_special_tokens = True
-        self._encoder.add_tokens(
-            [
-                AddedToken(MARK + t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for t in controls.values()
-            ]
-        )
+        exact = partial(AddedToken, normalized=False)
+        self._encoder.add_tokens([exact(MARK + t.content, lstrip=t.lstrip, rstrip=t.rstrip) for t in controls.values()])
         self._real_id = {self._encoder.token_to_id(MARK + token.content): id for id, token in controls.items()}
         strings = sorted({THINK, END_THINK, *(token.content for token in controls.values())}, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, strings)))

@@ -34,11 +34,10 @@ def record(run: Any) -> Record:
         return Path(old.get(name, "")).resolve() == Path(getattr(config, name, "")).resolve()
 
     model, function = Path(config.model), Path(parts(getattr(config, "reward", ""))[-1].rpartition(":")[0])
+    run_folder = model.parent if model.name == "model" else model
     same = {
         "data": old["data_sha256"] == run.identity["data"],
-        "model": unchanged(
-            "model", (model.parent if model.name == "model" else model) / "config.json", "model_config_sha256"
-        ),
+        "model": unchanged("model", run_folder / "config.json", "model_config_sha256"),
         "reward": unchanged("reward", function, "reward_sha256")
         and old.get("reward", "").partition(".py:")[2] == getattr(config, "reward", "").partition(".py:")[2],
     }
@@ -62,9 +61,7 @@ def upgrade(run: Any) -> None:
         replies, rewards = run.journals(int(folder.name.removeprefix("round-")))
         for old, new in [(replies, replies), *([(folder / f"rewards-{mark}", rewards)] if same_reward else [])]:
             for file in sorted(old.glob("[0-9a-f]*.jsonl")):
-                lines = [
-                    json.loads(line) for line in file.read_text().splitlines(keepends=True) if line.endswith("]\n")
-                ]
+                lines = [json.loads(line) for line in file.read_text().splitlines(True) if line.endswith("]\n")]
                 if new == replies:
                     results = {job: [fields, np.frombuffer(b64decode(ids), "<i4")] for job, (fields, ids) in lines}
                 else:

@@ -93,17 +93,12 @@ def diagnostics(log_ratios: Tensor, batch: MicroBatch[Pair], pairs: list[Pair], 
     tokens = torch.stack([log_ratios - body, body, (-body).expm1() + body])  # the last is Schulman's estimate of the KL
     on_switch, on_body, kl = torch.stack([reply.sum(1) for reply in tokens.split(lengths, 1)], 1).unflatten(1, (-1, 2))
     chosen, rejected = (on_switch + on_body).sum(0) * batch.weight / len(pairs)
-    terms = {
-        "kl": kl.sum() * batch.weight / (2 * len(pairs)),
-        "chosen_log_ratio": chosen,
-        "rejected_log_ratio": rejected,
-    }
+    terms = {"kl": kl.sum() * batch.weight / (2 * len(pairs)), "chosen_log_ratio": chosen}
+    terms["rejected_log_ratio"] = rejected
     if mixed := sum(pair.mixed for pair in pairs):
         shares = log_ratios.new_tensor([beta * batch.weight * pair.mixed / mixed for pair in batch.items])
-        terms |= {
-            "switch_margin": shares @ on_switch.diff().abs()[:, 0],
-            "body_margin": shares @ on_body.diff().abs()[:, 0],
-        }
+        terms["switch_margin"] = shares @ on_switch.diff().abs()[:, 0]
+        terms["body_margin"] = shares @ on_body.diff().abs()[:, 0]
     return terms
 
 

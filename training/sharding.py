@@ -29,9 +29,8 @@ def mesh() -> DeviceMesh:
     sizes = {"replicate": nodes, "shard": ranks.node_size()} if nodes > 1 else {"shard": ranks.node_size()}
     # NCCL's groups keep their own timeout of ten minutes, so a hang does not hold the GPUs for long.
     backends: Any = dict.fromkeys(sizes, "nccl") if device().type == "cuda" else None
-    return init_device_mesh(
-        device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes), backend_override=backends
-    )
+    shape, names = tuple(sizes.values()), tuple(sizes)
+    return init_device_mesh(device().type, shape, mesh_dim_names=names, backend_override=backends)
 
 
 def load(

@@ -62,9 +62,8 @@ def restore(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> N
             filled(parameter, f"{name}/weight")
             if f"{name}/step" in shards[0]:
                 moments = {kind: filled(torch.empty_like(parameter), f"{name}/{kind}") for kind in MOMENTS}
-                optimizer.state[parameter] = moments | {
-                    "step": shards[0][f"{name}/step"].to(parameter.device, copy=True)
-                }
+                steps = shards[0][f"{name}/step"].to(parameter.device, copy=True)
+                optimizer.state[parameter] = moments | {"step": steps}
     except (ValueError, LookupError, SafetensorError) as error:
         raise UserError(f"{path} is damaged: {error!r}") from error
 
@@ -114,10 +113,8 @@ class Saver:
 
         def publish() -> None:
             write_json(draft / "state.json", state | {"checksums": {k: v for part in sums for k, v in part.items()}})
-            sync(
-                self.folder.parent / "metrics.jsonl",
-                *(f for past in self.folder.glob("round-*") for f in files_in(past)),
-            )
+            journals = (file for folder in self.folder.glob("round-*") for file in files_in(folder))
+            sync(self.folder.parent / "metrics.jsonl", *journals)
             stack.close()  # the draft becomes the state
             for old in self.folder.iterdir():
                 kind, _, number = old.name.rpartition("-")

@@ -37,10 +37,7 @@ def model_config(settings: Json) -> ModelConfig:
     require(family in FAMILIES, f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
     for key, value in FIXED.items():
         require(settings.get(key) in (None, value), f"{key} = {settings.get(key)} is not supported")
-    require(
-        set(settings.get("layer_types") or []) <= {"full_attention"},
-        "layer_types other than full_attention are not supported",
-    )
+    require(set(settings.get("layer_types") or []) <= {"full_attention"}, "layer_types must all be full_attention")
 
     scaling = {key: value for key, value in (settings["rope_scaling"] or {}).items() if value is not None}
     context, kind = settings["max_position_embeddings"], scaling.get("rope_type", "default")
@@ -48,10 +45,10 @@ def model_config(settings: Json) -> ModelConfig:
     require(kind == "default" or "factor" in scaling, f"{kind} rope needs a factor")
     require(scaling.get("partial_rotary_factor", 1) == 1, "partial_rotary_factor is not supported")
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        gain, base = (
-            1 + 0.1 * scaling[key] * math.log(max(scaling["factor"], 1)) for key in ("mscale", "mscale_all_dim")
+        slope = 0.1 * math.log(max(scaling["factor"], 1))
+        scaling.setdefault(
+            "attention_factor", (1 + slope * scaling["mscale"]) / (1 + slope * scaling["mscale_all_dim"])
         )
-        scaling.setdefault("attention_factor", gain / base)
     # transformers ignores other keys too. Dynamic rope differs from the default only past the context.
     known = {key: value for key, value in scaling.items() if key in {field.name for field in fields(Rope)}}
     rope = Rope(settings["rope_theta"], **{"original_max_position_embeddings": context} | known)

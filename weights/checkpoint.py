@@ -147,9 +147,7 @@ def download(name: str, files: tuple[str, ...]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
     except Exception as error:  # the HTTP library's own errors come through too
-        raise UserError(
-            f"not a folder, and the hub did not give it (HF_HUB_OFFLINE=1 uses its cache): {error}"
-        ) from error
+        raise UserError(f"no such folder, and the hub failed (HF_HUB_OFFLINE=1 uses its cache): {error}") from error
 
 
 def read_json(path: Path) -> Json:

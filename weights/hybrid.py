@@ -35,10 +35,8 @@ def untrained(base: Checkpoint) -> list[str]:
         doubtful = [pair for pair in doubtful if THINK not in pair]  # it thinks in a format of its own
     expected = expected_tokens(base) if doubtful else set()
     # A model that thinks in this chat has learned all four.
-    unused = [
-        token for pair in doubtful if expected.isdisjoint(map(ids.get, (*pair, THINK, END_THINK))) for token in pair
-    ]
-    return [token for token in ids if ids[token] is None or token in unused]
+    unused = [pair for pair in doubtful if expected.isdisjoint(map(ids.get, (*pair, THINK, END_THINK)))]
+    return [token for token in ids if ids[token] is None or any(token in pair for pair in unused)]
 
 
 def with_switch(base: Checkpoint, form: str = "auto") -> Checkpoint:

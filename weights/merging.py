@@ -45,9 +45,8 @@ class Source:
         weights, stated = self.outline.weights, self.outline.config.vocab_size
         require(len(weights[EMBEDDING]) == stated, f"{self.name}: its vocab_size {stated} is not that of its weights")
         shorter = {name: weights[name][:count] for name in weights.keys() & {EMBEDDING, HEAD}}
-        self.outline = replace(
-            self.outline, settings=self.outline.settings | {"vocab_size": count}, weights=weights | shorter
-        )
+        settings = self.outline.settings | {"vocab_size": count}
+        self.outline = replace(self.outline, settings=settings, weights=weights | shorter)
 
     def traits(self) -> Json:
         """All that models must share for the mean of their weights to have a meaning."""
