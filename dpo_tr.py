@@ -5,9 +5,12 @@
 Each round samples k replies a prompt, scores their answers, pairs each prompt's best with its
 worst, and trains on the pairs. Alpha is the price of a thought: a prompt moves towards thinking
 only if thinking wins more than sigmoid(alpha) of its mixed pairs, those with a reply in each mode.
+A tie counts a half. The method is from the paper "Self-Guided Thinking" (SGT).
 
-The switch is the token of a reply that decides its mode. The loss is the paper's, `dpo_tr_loss`,
-unless --anchor is above 0: then it is our `anchored_loss`. A run prints which one it uses.
+The switch is the token of a reply that decides its mode. Free sampling leaves that to the model,
+and balanced sampling forces half of the replies into each mode. The loss is the paper's,
+`dpo_tr_loss`, or else our `anchored_loss`, which balanced sampling turns on. A run prints which.
+training/settings.py has the other flags, such as k and the number of rounds.
 """
 
 import math
@@ -49,14 +52,15 @@ class Config(Online):
     """Online DPO-tr. The defaults are the paper's, where it gives them."""
 
     alpha: float = 1.3
-    """The price of thinking. 0 is plain online DPO. A row's `alpha` overrides it."""
+    """The price of thinking. 0 makes it free. An `alpha` in a prompt's row overrides it."""
     alpha_per_1k: float = 0.0
     """A further price for each thousand tokens of thought."""
     beta: float = 0.1
     """How tightly the policy is held to the reference, which is the starting model."""
     anchor: float | None = None
     """Above 0, a mixed pair trains its switch alone, and this weighs a penalty on any other drift.
-    Default: 0, which is the paper's loss, or 0.03 where sampling is balanced and the switch is not bare."""
+    Default: 0, which is the paper's loss, or 0.03 where sampling is balanced, unless the switch is bare:
+    a lone <think> or </think>, with no token before it."""
     pairs_per_update: int = 128
     """Over all ranks."""
     dry_run: bool = False
@@ -88,7 +92,7 @@ def price(reply: Sample, config: Config) -> float:
 
 
 def choose_pair(group: list[Sample], rng: random.Random) -> Pair | None:
-    """One prompt's best reply against its worst, or None if the group teaches nothing."""
+    """One prompt's best reply against its worst, or None if the group teaches nothing. A malformed reply is worst."""
 
     def merit(reply: Sample) -> float:
         return -math.inf if reply.row["format_error"] else reply.row["reward"]
@@ -117,7 +121,7 @@ def pair_losses(log_ratios: Tensor, pairs: list[Pair], config: Config) -> Tensor
 
 
 def anchored_loss(policy: Tensor, reference: Tensor, pairs: list[Pair], switch_place: int, config: Config) -> Tensor:
-    """Our variant, summed over the pairs. It leaves only the choice of mode free to move.
+    """Our variant, summed over the pairs. A mixed pair teaches the choice of mode, and nothing else.
 
         loss = dpo_tr_loss + anchor / 2 * (sum over body tokens of r^2  +  r_either^2)
 
@@ -145,7 +149,7 @@ def losses(
     lengths = [len(pair.chosen.example) + len(pair.rejected.example) for pair in pairs]
     for batch in micro_batches(pairs, lengths, config.micro_batch_tokens):
         examples = examples_of(batch.items)
-        with torch.no_grad():  # the same packing and kernels as the policy, so equal weights give exactly 0
+        with torch.no_grad():  # with the policy's packing and kernels, so that equal weights give equal log-probs
             reference_logprobs = reply_logprobs(reference, examples)
             if even_odds:
                 reference_logprobs = with_even_odds(reference_logprobs, batch.items, switch_place)
@@ -156,7 +160,7 @@ def losses(
         else:
             loss = pair_losses(log_ratios, batch.items, config).sum()
         shown = diagnostics(log_ratios, batch, pairs, switch_place, config.beta)
-        yield {"loss": loss * batch.weight / len(pairs)} | shown
+        yield {"loss": loss * batch.weight / len(pairs)} | shown  # the weight is 1, or 0 for a rank's filler
 
 
 def is_priced(rounds: Rounds, config: Config) -> bool:
@@ -165,9 +169,10 @@ def is_priced(rounds: Rounds, config: Config) -> bool:
 
 
 def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
-    """Settle the sampling and the anchor. Also says whether the reference gets even odds of thinking.
+    """Settle the sampling and the anchor. Also says whether the reference is taken to think with probability 1/2.
 
-    A stock hybrid needs both: it never samples a direct reply, and its odds are too far from even for alpha to matter.
+    A published hybrid such as Qwen3 all but always thinks. It would give no mixed pairs, and alpha, which moves the
+    odds from the reference's, could not matter.
     """
     switch, priced = rounds.chat.switch, is_priced(rounds, config)
     require(switch or not priced, "this model has no switch, so no choice to learn: run sft.py, or give --alpha 0")
@@ -179,22 +184,23 @@ def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
     if config.anchor is None:  # forced tokens are never sampled, so without an anchor their loss would go unnoticed
         config = replace(config, anchor=0.03 if rounds.balanced and switch and switch.form != "bare" else 0)
     loss = f"anchored, with weight {config.anchor:g}" if config.anchor else "the paper's"
-    say(f"Loss: {loss}. Sampling: {'balanced' if rounds.balanced else 'free'}.")
+    odds = ", with even odds at the reference's switch" if always_thinks else ""
+    say(f"Loss: {loss}{odds}. Sampling: {'balanced' if rounds.balanced else 'free'}.")
     return config, always_thinks
 
 
 def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
     policy = sharding.load_policy(rounds.source, rounds.run.dtype, config)
-    reference = sharding.load_reference(policy, rounds.source, rounds.run.dtype, config)  # never updated
+    reference = sharding.load_reference(policy, rounds.source, rounds.run.dtype, config)  # the starting model, for good
     optimizer = sharding.adamw(policy, config.lr)
 
     with rounds.run.training(rounds.source, policy, optimizer):
         for round in rounds.remaining():
-            # Sample k replies to each prompt from the current policy, and score their answers.
+            # Copy the policy into the sampler, sample k replies to each prompt, and reward their answers.
             rounds.begin(round, policy)
             groups = rounds.scored_replies(round)
             if is_priced(rounds, config):
-                rounds.require_both_modes(groups)
+                rounds.require_both_modes(groups)  # stops the run if no prompt of round 1 has them
 
             # Pair each prompt's best reply with its worst.
             pairs = choose_pairs(groups, round, config)
@@ -209,8 +215,9 @@ def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
                     shares.append(detached(terms))
                 rounds.end_update(round, totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
 
+            # Write the round's line of metrics.jsonl. The state is saved on a timer, here or after an update.
             rounds.end(round, groups, examples_of(pairs), pair_metrics(pairs))
-        rounds.finish(policy)
+        rounds.finish(policy)  # saves the model
 
 
 def folder_name(config: Config) -> str:

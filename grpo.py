@@ -89,7 +89,7 @@ def train(rounds: Rounds, config: Config) -> None:
     with rounds.run.training(rounds.source, policy, optimizer):
         baselines = rounds.thinking_rewards() if config.balanced else {}
         for round in rounds.remaining():
-            # Sample k replies to each prompt from the current policy, and score their answers.
+            # Copy the policy into the sampler, sample k replies to each prompt, and reward their answers.
             rounds.begin(round, policy)
             scored = rounds.scored_replies(round)
             rounds.require_both_modes(scored)

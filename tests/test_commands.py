@@ -100,6 +100,9 @@ def test_a_mistake_ends_in_one_line_and_writes_nothing(args, cause, tmp_path):
 
 def test_train_sh_runs_every_stage_and_ends_with_the_table(tmp_path):
     short = (ROOT / "presets/tiny.toml").read_text().replace("[sft]", "[sft]\nmax_steps = 150")
+    short = short.replace(
+        "[switch]", "[switch]\nkeep = 0.95"
+    )  # which writes a model however little the toy has learned
     (tmp_path / "short.toml").write_text(short.replace("\nrounds = ", "\nrounds = 1 # "))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     options = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "SEED": "3"}, "capture_output": True, "text": True}
