@@ -185,6 +185,7 @@ def faking(ranks: int) -> Iterator[Memory]:
         patch("training.sharding.mesh", lambda: mesh),
         patch("torch.backends.mkldnn.is_available", lambda: False),
         patch("ops.cache.is_gpu_layout", lambda _: True),
+        patch("ops.draw.candidates", lambda masses, _: masses.sort(descending=True)),  # a GPU sorts every token
         patch("torch.cuda.is_available", lambda: False),
         patch("weakref.getweakrefs", lambda _: []),  # else Module.to refuses fake weights
         patch.object(ShardingPropagator, infer_shapes.__name__, unwatched),
