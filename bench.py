@@ -27,7 +27,7 @@ class Config(Computing):
     """Run the CPU benchmarks, unless --gpu or --fit is given."""
 
     gpu: bool = False
-    """The GPU's checks and benchmarks, at toy sizes if there is no GPU. With --fit: use real tensors on the GPU."""
+    """The GPU's checks and benchmarks, at toy sizes if there is no GPU."""
     fit: bool = False
     """Peak memory in each phase of the 1gpu, stock and paper presets. --only takes one of these, or moe."""
     model: str | None = None
@@ -58,6 +58,7 @@ class Config(Computing):
 
     def __post_init__(self) -> None:
         flags.require_positive(self, "repeats", "gpu_gb", "gpus", "max_new_tokens")
+        require(not (self.fit and self.gpu), "--fit runs on fake tensors, and takes no --gpu")
         require(self.fit or not self.model, "--model is for --fit. The CPU benchmarks take --cpu-model")
 
 
@@ -88,13 +89,12 @@ def on_cpu(config: Config) -> None:
 def main(config: Config) -> None:
     if not config.fit:
         return gpu.report(chosen(gpu.PARTS, config.only), config.compile) if config.gpu else on_cpu(config)
-    require(torch.cuda.is_available() or not config.gpu, "--fit with --gpu needs a GPU")
     if config.model:
         given = tuple(flags.flags_of({"lora": config.lora, "max_new_tokens": config.max_new_tokens}))
         setup = fit.Setup(None, config.model, config.reward, config.gpus, config.gpu_gb, sft=False, dpo_flags=given)
-        return fit.report(setup, real=config.gpu)
+        return fit.report(setup)
     for name in chosen(fit.SETUPS, config.only or ("1gpu", "stock", "paper")):
-        fit.report(fit.SETUPS[name], real=config.gpu)
+        fit.report(fit.SETUPS[name])
         gc.collect()
 
 

@@ -7,7 +7,7 @@ behind a prompt a quarter as long. Attention and log-probs take their torch form
 import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -98,22 +98,6 @@ class Memory(TorchDispatchMode):
         self.peak = self.held
 
 
-class GpuMemory:
-    """The same two figures for real tensors. The peak is what torch reserved, so it counts fragmentation."""
-
-    @property
-    def held(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
-    @property
-    def peak(self) -> int:
-        return torch.cuda.max_memory_reserved()
-
-    def reset(self) -> None:
-        torch.cuda.reset_peak_memory_stats()
-
-
 def sft_phase(setup: Setup, source: Checkpoint, config: sft.Config) -> Iterator[str]:
     policy = sharding.load_policy(source, "bf16", config)
     optimizer, longest = sharding.adamw(policy, config.lr), max(config.max_length, config.micro_batch_tokens)
@@ -124,7 +108,7 @@ def sft_phase(setup: Setup, source: Checkpoint, config: sft.Config) -> Iterator[
     yield f"SFT, with {longest} tokens a pass"
 
 
-def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: Memory | GpuMemory) -> Iterator[str]:
+def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: Memory) -> Iterator[str]:
     """Run each phase with all that a real run would hold at that time, then yield its name."""
     policy, longest = sharding.load_policy(source, "bf16", config), config.max_new_tokens * 5 // 4
     reference, optimizer = sharding.load_reference(policy, source, "bf16", config), sharding.adamw(policy, config.lr)
@@ -148,7 +132,7 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
     sampler = Sampler(source, "bf16")
     sharding.copy_weights(policy, sampler)
     room = setup.capacity - memory.held - frozen.working_bytes(sampler.model, longest, config.max_batch)
-    tokens = None if isinstance(memory, GpuMemory) else max(1, room // frozen.token_bytes(sampler.model))
+    tokens = max(1, room // frozen.token_bytes(sampler.model))
     settings = replace(config, top_p=0.9, cache_tokens=tokens)
     examples = random_examples(source, [min(frozen.PREFILL_TOKENS, longest) - 1, *[longest - 1] * config.max_batch])
     prompts = [Prompt({}, "auto", example.ids.tolist(), []) for example in examples]
@@ -160,7 +144,7 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
     yield f"rollout, with a cache of {tokens} tokens"
 
 
-def phases(setup: Setup, memory: Memory | GpuMemory) -> Iterator[str]:
+def phases(setup: Setup, memory: Memory) -> Iterator[str]:
     source = random_source(shape_of(setup.policy))
     argv = [f"--preset={setup.preset}"] if setup.preset else ["--model=-", "--data=-"]
     if setup.sft:
@@ -183,6 +167,8 @@ def faking(ranks: int) -> Iterator[Memory]:
 
     with (
         patch("training.sharding.mesh", lambda: mesh),
+        patch("training.sharding.require"),  # the faked ranks' gradients are not numbers
+        patch("runtime.ranks.size", lambda: ranks),
         patch("torch.backends.mkldnn.is_available", lambda: False),
         patch("ops.cache.is_gpu_layout", lambda _: True),
         patch("ops.draw.candidates", lambda masses, _: masses.sort(descending=True)),  # a GPU sorts every token
@@ -195,12 +181,10 @@ def faking(ranks: int) -> Iterator[Memory]:
         yield memory
 
 
-def peaks(setup: Setup, real: bool) -> dict[str, int]:
+def peaks(setup: Setup) -> dict[str, int]:
     results = {}
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=setup.ranks)
-    watch: Any = nullcontext(GpuMemory()) if real else faking(setup.ranks)
-    # The faked ranks' gradients are not numbers, so nothing may require that.
-    with watch as memory, patch("training.sharding.require"), patch("runtime.ranks.size", lambda: setup.ranks):
+    with faking(setup.ranks) as memory:
         memory.reset()
         for name in phases(setup, memory):
             results[name] = memory.peak
@@ -209,12 +193,11 @@ def peaks(setup: Setup, real: bool) -> dict[str, int]:
     return results
 
 
-def report(setup: Setup, real: bool) -> None:
-    results = quietly(lambda: peaks(setup, real))
-    tensors = "real" if real else "fake"
+def report(setup: Setup) -> None:
+    results = quietly(lambda: peaks(setup))
     where, name = f"{setup.ranks} x {setup.gigabytes:g} GB", setup.preset or " ".join(setup.dpo_flags)
-    say(f"{name}: {setup.policy} on {where}, reward {setup.reward or 'none'}, {tensors} tensors")
+    say(f"{name}: {setup.policy} on {where}, reward {setup.reward or 'none'}, fake tensors")
     for phase, peak in results.items():
         say(f"  {peak / GIB:5.1f} GiB  {phase}")
-    fits = real or max(results.values()) <= setup.capacity
+    fits = max(results.values()) <= setup.capacity
     require(fits, f"{setup.policy} needs more than the {setup.capacity / GIB:.1f} GiB that are free: try --lora")

@@ -7,11 +7,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import bench
 import dpo_tr
 from benchmarks.common import SHAPES
 from benchmarks.fit import Memory
 from helpers import command, example, hf_model, launch, read_rows
 from ops.packing import Example
+from runtime.log import UserError
 from training import speed
 from weights.architecture import model_config, version_4
 from weights.checkpoint import read_json
@@ -74,6 +76,11 @@ def test_the_memory_count_follows_views_frees_and_resizes():
         second.untyped_storage().resize_(0)
         third = view.float()
     assert (memory.peak, memory.held) == ((1 << 20) + third.nbytes,) * 2
+
+
+def test_the_memory_count_refuses_a_gpu():
+    with pytest.raises(UserError, match="takes no --gpu"):
+        command(bench, fit=True, gpu=True)
 
 
 def peaks_of(*presets):
