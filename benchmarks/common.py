@@ -1,12 +1,7 @@
-"""What the benchmarks share: timing, and models of real shapes with random weights."""
+"""Models of real shapes with random weights, and inputs for them."""
 
-import io
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import cache
-from statistics import median
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +9,11 @@ from torch import Tensor
 
 from model import LanguageModel
 from ops.packing import Example
-from runtime.device import device, now
+from runtime.device import device
 from weights import toy
 from weights.architecture import Json
 from weights.checkpoint import EMBEDDING, HEAD, Checkpoint, per_expert
 
-T = TypeVar("T")
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "tie_word_embeddings")
 QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3 |= {"max_position_embeddings": 32768, "rope_theta": 1e6, "rope_scaling": None}
@@ -36,23 +30,6 @@ SHAPES: dict[str, Json] = {
     | {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192},
     "toy": QWEN3 | dict(zip(KEYS, (64, 96, 2, 8, True), strict=True)) | {"vocab_size": 512, "head_dim": 16},
 }
-
-
-def seconds(action: Callable[[], object]) -> float:
-    began = now()
-    action()
-    return now() - began
-
-
-def median_seconds(action: Callable[[], object], repeats: int = 5, calls: int = 1) -> float:
-    """For one call, after a call to warm up. Several `calls` in a row keep a GPU from waiting for Python."""
-
-    def several() -> None:
-        for _ in range(calls):
-            action()
-
-    action()
-    return median(seconds(several) for _ in range(repeats)) / calls
 
 
 def randn(*shape: int) -> Tensor:
@@ -82,9 +59,3 @@ def random_examples(source: Checkpoint, lengths: list[int], prompt_length: int =
 
 def plain_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
-
-
-def quietly(action: Callable[[], T]) -> T:
-    """Keep a command's messages and progress bars out of the report."""
-    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        return action()

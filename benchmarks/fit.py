@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -25,10 +26,11 @@ from torch.utils._pytree import tree_leaves
 import dpo_tr
 import reward
 import sft
-from benchmarks.common import SHAPES, quietly, random_examples, random_source
+from benchmarks.common import SHAPES, random_examples, random_source
+from benchmarks.timing import Rows
 from ops.cache import PAGE
 from runtime import flags
-from runtime.log import require, say
+from runtime.log import require
 from sample import Engine, Sampler
 from text.prompts import Prompt, Sample
 from training import sharding
@@ -38,29 +40,27 @@ from weights.architecture import Json, version_4
 from weights.checkpoint import Checkpoint
 
 GIB = 2**30
+TITLE = "Peak memory on one rank, calculated from fake tensors"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
-    preset: str | None
-    policy: str
-    reward: str = ""  # with none, only SFT runs
-    ranks: int = 1
-    gigabytes: float = 80
-    sft: bool = True
-    dpo_flags: tuple[str, ...] = ()
+    model: str = ""
+    """With --fit: DPO-tr on this model in place of a preset. Only its config.json is read."""
+    reward: str = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
+    """With --model: the reward model."""
+    gpu_gb: float = 80
+    """With --model: one GPU's memory."""
+    gpus: int = 1
+    """With --model: how many there are."""
+    lora: int = 0
+    """With --model: the adapters' rank."""
+    max_new_tokens: int = 16384
+    """With --model: the longest reply."""
 
     @property
     def capacity(self) -> int:
-        return int(self.gigabytes * 1e9) - GIB  # CUDA and NCCL take some
-
-
-SETUPS = {
-    "1gpu": Setup("1gpu", "Qwen3-0.6B", "Qwen3-0.6B"),
-    "stock": Setup("stock", "Qwen3-4B", "Qwen3-0.6B", gigabytes=24, sft=False),
-    "paper": Setup("paper", "Qwen3-4B", "Llama-3-8B", ranks=8),
-    "moe": Setup("paper", "Qwen3-30B-A3B", ranks=8),
-}
+        return int(self.gpu_gb * 1e9) - GIB  # CUDA and NCCL take some
 
 
 def shape_of(model: str) -> Json:
@@ -94,15 +94,12 @@ class Memory(TorchDispatchMode):
             self.peak = max(self.peak, self.held)
         return result
 
-    def reset(self) -> None:
-        self.peak = self.held
-
 
 def sft_phase(setup: Setup, source: Checkpoint, config: sft.Config) -> Iterator[str]:
     policy = sharding.load_policy(source, "bf16", config)
     optimizer, longest = sharding.adamw(policy, config.lr), max(config.max_length, config.micro_batch_tokens)
     for count in (1, 2):  # the worst micro-batch has both Adam's state and an earlier one's gradients beside it
-        for terms in sft.losses(policy, random_examples(source, [longest] * setup.ranks * count), config):
+        for terms in sft.losses(policy, random_examples(source, [longest] * setup.gpus * count), config):
             sharding.backward(sft.objective(terms, policy, config))
         sharding.step(policy, optimizer, config.clip)
     yield f"SFT, with {longest} tokens a pass"
@@ -118,9 +115,8 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
 
     halves = random_examples(source, [max(longest, config.micro_batch_tokens // 2)] * 2)
     chosen, rejected = (Sample({"mode": "think", "thought_tokens": 0}, half) for half in halves)
-    for terms in dpo_tr.losses(
-        policy, reference, [Pair(chosen, rejected, 1.0)] * 2 * setup.ranks, config, dpo_tr.Start()
-    ):
+    pairs = [Pair(chosen, rejected, 1.0)] * 2 * setup.gpus
+    for terms in dpo_tr.losses(policy, reference, pairs, config, dpo_tr.Start()):
         sharding.backward(terms["loss"])
     sharding.step(policy, optimizer, config.clip)
     yield f"update, with {sum(map(len, halves))} tokens a pass"
@@ -144,20 +140,10 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
     yield f"rollout, with a cache of {tokens} tokens"
 
 
-def phases(setup: Setup, memory: Memory) -> Iterator[str]:
-    source = random_source(shape_of(setup.policy))
-    argv = [f"--preset={setup.preset}"] if setup.preset else ["--model=-", "--data=-"]
-    if setup.sft:
-        yield from sft_phase(setup, source, flags.parse(sft.Config, "sft", argv))
-        gc.collect()  # FSDP holds cycles
-        memory.reset()
-    if setup.reward:
-        yield from dpo_phases(setup, source, flags.parse(dpo_tr.Config, "dpo_tr", [*argv, *setup.dpo_flags]), memory)
-
-
 @contextmanager
 def faking(ranks: int) -> Iterator[Memory]:
     """Fake CPU tensors of the types that a GPU would use."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     mesh = init_device_mesh("cpu", (ranks,), mesh_dim_names=("shard",))  # its own small tensors must be real
     infer_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
 
@@ -181,23 +167,32 @@ def faking(ranks: int) -> Iterator[Memory]:
         yield memory
 
 
-def peaks(setup: Setup) -> dict[str, int]:
-    results = {}
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=setup.ranks)
-    with faking(setup.ranks) as memory:
-        memory.reset()
-        for name in phases(setup, memory):
-            results[name] = memory.peak
-            memory.reset()
-    dist.destroy_process_group()
-    return results
+def phases(setup: Setup, preset: str, memory: Memory) -> Iterator[str]:
+    source = random_source(shape_of(setup.model))
+    own = {"model": "-", "data": "-", "lora": setup.lora, "max_new_tokens": setup.max_new_tokens}
+    argv = [f"--preset={preset}"] if preset else flags.flags_of(own)
+    if preset and "sft" in flags.read_preset(preset):
+        yield from sft_phase(setup, source, flags.parse(sft.Config, "sft", argv))
+        gc.collect()  # FSDP holds cycles
+        memory.peak = memory.held
+    if setup.reward:
+        yield from dpo_phases(setup, source, flags.parse(dpo_tr.Config, "dpo_tr", argv), memory)
 
 
-def report(setup: Setup) -> None:
-    results = quietly(lambda: peaks(setup))
-    where, name = f"{setup.ranks} x {setup.gigabytes:g} GB", setup.preset or " ".join(setup.dpo_flags)
-    say(f"{name}: {setup.policy} on {where}, reward {setup.reward or 'none'}, fake tensors")
-    for phase, peak in results.items():
-        say(f"  {peak / GIB:5.1f} GiB  {phase}")
-    fits = max(results.values()) <= setup.capacity
-    require(fits, f"{setup.policy} needs more than the {setup.capacity / GIB:.1f} GiB that are free: try --lora")
+def rows(setup: Setup, preset: str = "") -> Rows:
+    name, most = preset or f"--lora={setup.lora} --max-new-tokens={setup.max_new_tokens}", 0
+    work = f"{name}: {setup.model} on {setup.gpus} x {setup.gpu_gb:g} GB, reward {setup.reward or 'none'}"
+    with faking(setup.gpus) as memory:
+        for phase in phases(setup, preset, memory):
+            yield work, phase, f"{memory.peak / GIB:.1f} GiB"
+            most, memory.peak = max(most, memory.peak), memory.held
+    free = f"{setup.capacity / GIB:.1f} GiB"
+    require(most <= setup.capacity, f"{setup.model} needs more than the {free} that are free: try --lora")
+
+
+PARTS = {
+    "1gpu": partial(rows, Setup(model="Qwen3-0.6B", reward="Qwen3-0.6B"), "1gpu"),
+    "stock": partial(rows, Setup(model="Qwen3-4B", reward="Qwen3-0.6B", gpu_gb=24), "stock"),
+    "paper": partial(rows, Setup(model="Qwen3-4B", reward="Llama-3-8B", gpus=8), "paper"),
+    "moe": partial(rows, Setup(model="Qwen3-30B-A3B", reward="", gpus=8), "paper"),  # so only SFT runs
+}

@@ -1,6 +1,7 @@
 """What the logs and the benchmarks count. Nothing here is timed."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import bench
 import dpo_tr
 from benchmarks.common import SHAPES
 from benchmarks.fit import Memory
+from benchmarks.timing import Turn, race
 from helpers import command, example, hf_model, launch, read_rows
 from ops.packing import Example
 from runtime.log import UserError
@@ -59,12 +61,29 @@ def test_the_benchmarks_shapes_are_the_real_models(name, public_data):
     assert model_config(SHAPES[name]) == model_config(real | {"max_position_embeddings": 32768})
 
 
+def test_contenders_take_turns_and_their_median_rates_are_compared():
+    order = []
+
+    def contender(name, tokens, seconds):
+        return lambda seed: order.append((name, seed)) or Turn(seconds[seed], tokens)
+
+    rows = race("Work", {"ours": contender("ours", 60, [30, 2, 3]), "peer": contender("peer", 20, [4, 1, 5])}, 3)
+    assert list(rows) == [
+        ("Work", "ours", "3 s, 20.0 tokens/s (turns: 30, 2, 3 s)"),
+        ("Work", "peer", "4 s, 5.0 tokens/s, ours is 4.00x (turns: 4, 1, 5 s)"),
+    ]
+    assert order == [("ours", 0), ("peer", 0), ("ours", 1), ("peer", 1), ("ours", 2), ("peer", 2)]
+
+
 def test_without_a_gpu_its_table_runs_at_toy_sizes_and_a_failed_part_stops_no_other(tmp_path):
     (tmp_path / "transformers.py").write_text("raise ImportError")
     names = ["batch", "attention", "packed", "logprobs", "sft", "queue"]
     result = launch("bench.py", "--gpu", "--only", *names, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.stdout.startswith("No GPU: toy sizes, not measured.")
-    assert [result.stdout.count(unit) for unit in ("GB/s", " ms |", "MFU", "tokens/s", "failed")] == [3, 5, 3, 4, 1]
+    ours = "".join(line for line in result.stdout.splitlines() if "| ours |" in line)
+    assert [ours.count(word) for word in ("GB/s", "with backward", "MFU", "tokens/s")] == [3, 4, 3, 4]
+    cases = ("| a copy |", "| cuDNN |", "| compiled torch |", " s)", "failed")
+    assert [result.stdout.count(case) for case in cases] == [3, 3, 1, 18, 1]
     assert result.returncode == 1 and result.stderr.endswith("these parts failed: batch\n")
 
 
@@ -86,7 +105,7 @@ def test_the_memory_count_refuses_a_gpu():
 def peaks_of(*presets):
     result = launch("bench.py", "--fit", "--only", *presets)
     assert result.returncode == 0, result.stderr
-    return [float(line.split()[0]) for line in result.stdout.splitlines() if "GiB" in line]
+    return [float(peak) for peak in re.findall(r"([\d.]+) GiB", result.stdout)]
 
 
 def test_the_stock_preset_fits_24_gb_in_every_phase():
