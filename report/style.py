@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 
-from report import RESAMPLES
+from report import draws, with_interval
 from text.rows import Row
 
 # Roughly a GPT tokenizer's pieces. Chinese, Japanese and Korean count by the character.
@@ -62,6 +62,6 @@ def controlled(rows: list[Row]) -> tuple[float | None, list[float] | None]:
     varies = style.std(axis=0) > 1e-9  # a constant difference cannot be told from strength
     inputs = np.column_stack([np.ones(len(rows)), style[:, varies] / style[:, varies].std(axis=0)])
 
-    draws = np.random.default_rng(0).multinomial(len(replies), np.full(len(replies), 1 / len(replies)), RESAMPLES)
-    rates = [win_rate(inputs, won, games * times_drawn[prompt]) for times_drawn in draws]
-    return win_rate(inputs, won, games), np.quantile(rates, [0.025, 0.975]).tolist()
+    rates = [win_rate(inputs, won, games * times[prompt]) for times in draws(len(replies))]
+    rate, *interval = with_interval(np.array(rates))
+    return rate, interval

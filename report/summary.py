@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from report import RESAMPLES, style
+from report import draws, style, with_interval
 from text.rows import Row, domain, grouped
 
 Replies = list[Row]  # to one prompt
@@ -39,14 +39,8 @@ TASK_MEASURES: dict[str, dict[str, Measure]] = {
 
 
 def resampled(count: int, seed: int = 0) -> np.ndarray:
-    """[1 + RESAMPLES, count]: each prompt's weight in the mean, and then in each draw of a bootstrap."""
-    draws = np.random.default_rng(seed).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    return np.vstack([np.ones(count), draws]) / count
-
-
-def with_interval(values: np.ndarray) -> list[float]:
-    """The estimate, and the ends of its 95% interval, from values in the order of `resampled`."""
-    return [float(values[0]), *np.quantile(values[1:], [0.025, 0.975]).tolist()]
+    """[1 + RESAMPLES, count]: all the draws at once, as each prompt's share of the mean."""
+    return np.array(list(draws(count, seed))) / count
 
 
 def estimate(prompts: list[Replies], measure: Measure) -> tuple[float | None, list[float] | None]:
@@ -57,11 +51,10 @@ def estimate(prompts: list[Replies], measure: Measure) -> tuple[float | None, li
             sums.append([sum(column) / len(known) for column in zip(*known, strict=True)])
     if not sums:
         return None, None
-    totals, weights = np.array(sums).T
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-    means = [totals[draw].sum() / weights[draw].sum() for draw in draws]
-    return float(totals.sum() / weights.sum()), np.quantile(means, [0.025, 0.975]).tolist()
+    columns = np.array(sums).T.copy()  # [2, prompts], and contiguous for speed
+    totals, weights = np.array([columns @ times for times in draws(len(sums))]).T
+    mean, *interval = with_interval(totals / weights)
+    return mean, interval
 
 
 def measured(prompts: list[Replies], task: str) -> Row:
