@@ -1,13 +1,18 @@
-"""Saved evaluations and scored replies, read and checked for plot.py. From here on a missing value is NaN."""
+"""Saved evaluations, training runs and scored replies, read and checked for plot.py.
+
+Summaries become one DataFrame. Its `by` column says what a row is of: a whole evaluation ("all"), a "domain", a
+"round", a "round and domain", or a point on a router's curve. The interval of `score` is `score_low` to `score_high`.
+"""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import combinations, zip_longest
 from math import isfinite, nan
 from pathlib import Path
-from statistics import fmean
+
+import pandas as pd
 
 from graders import GRADERS
 from runtime.log import UserError, require
@@ -15,80 +20,76 @@ from text import replies
 from text.chats import conversation, tidied
 from text.rows import Row, read_rows
 
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean and its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+KEYS = ["name", "task", "baseline", "measure", "by", "round", "domain", "point"]
+MEASURES = "score", "think_rate", "mean_tokens", "format_error_rate"
+SEED = re.compile(r"[-_]?(?<![a-z])seed[-_]?(\d+)", re.IGNORECASE)
+MAY_DIFFER = {"seed", "code", "model", "data", "responses", "baseline", "samples", "url"}  # between a method's seeds
 
 
-@dataclass(frozen=True)
-class Summary:
-    """The results of an evaluation, or of one of its domains or rounds."""
-
-    score: Estimate
-    is_share: bool  # else the score is the mean of a user's own reward
-    think_rate: Estimate
-    errors: Estimate
-    commonest_error: str
-    tokens: float
-    task: str
-    baseline: str | None  # set where the score is a win rate
-    domains: dict[str, "Summary"]
-    rounds: dict[int, "Summary"]
-    curves: dict[str, list[tuple[float, float, float]]]  # each router's think rates, tokens and scores
+def bounded(name: str) -> list[str]:
+    return [name, f"{name}_low", f"{name}_high"]
 
 
-def estimate(row: Row, name: str, is_share: bool = True) -> Estimate:
-    low, high = (row.get("intervals") or {}).get(name) or (None, None)
-    values = row[name], low, high
-    fits = all(value is None or (0 <= value <= 1 if is_share else isfinite(value)) for value in values)
-    require(fits, f"'{name}' must lie between 0 and 1")
-    return Estimate(*(nan if value is None else value for value in values))
-
-
-def parse_curves(frontier: Row) -> dict[str, list[tuple[float, float, float]]]:
-    routers = {name: frontier[name] for name in ("dial", "oracle", "random") if frontier}
-    return {
-        name: list(zip(frontier["think_rate"], curve["mean_tokens"], curve["score"], strict=True))
-        for name, curve in routers.items()
-    }
-
-
-def parse_summary(row: Row, task: str = "exact") -> Summary:
-    task = row.get("task", task)
-    kinds = {kind: share for part in row.get("format_errors", {}).values() for kind, share in part.items()}
-    return Summary(
-        errors=estimate({"format_error_rate": None} | row, "format_error_rate"),
-        commonest_error=max(kinds, key=kinds.__getitem__, default=""),
-        score=estimate(row, "score", is_share=task in (*GRADERS, "judge")),
-        is_share=task in (*GRADERS, "judge"),
-        task=task,
-        think_rate=estimate(row, "think_rate"),
-        tokens=nan if row["mean_tokens"] is None else float(row["mean_tokens"]),
-        baseline=str(row.get("baseline") or "the baseline") if row.get("task") == "judge" else None,
-        domains={name: parse_summary(part, task) for name, part in row.get("by_domain", {}).items()},
-        rounds={int(number): parse_summary(part, task) for number, part in row.get("by_round", {}).items()},
-        curves=parse_curves(row.get("frontier", {})),
-    )
-
-
-def read_summary(folder: str) -> Summary:
-    path = Path(folder, "summary.json")
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[Row]:
     try:
-        summary = parse_summary(json.loads(path.read_bytes()))
-        require(all(part.domains for part in [summary, *summary.rounds.values()]), "it has no 'by_domain'")
-    except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not a summary from eval.py: {error!r}") from error
-    return summary
+        yield json.loads(path.read_bytes())
+    except (UserError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not {kind}: {error!r}") from error
 
 
-def names_of(paths: list[Path]) -> list[str]:
+def measures(part: Row, is_share: bool) -> Row:
+    kinds = {kind: share for errors in part.get("format_errors", {}).values() for kind, share in errors.items()}
+    row: Row = {"commonest_error": max(kinds, key=kinds.__getitem__, default="")}
+    part = {"format_error_rate": None} | part
+    for name in MEASURES:
+        values = part[name], *((part.get("intervals") or {}).get(name) or (None, None))
+        known = [value for value in values if value is not None]
+        require(all(map(isfinite, known)), f"'{name}' must be a number")
+        if name.endswith("rate") or (name == "score" and is_share):
+            require(all(0 <= value <= 1 for value in known), f"'{name}' must lie between 0 and 1")
+        row |= dict(zip(bounded(name), (nan if value is None else value for value in values), strict=True))
+    return row
+
+
+def parts_of(summary: Row, is_share: bool) -> Iterator[Row]:
+    if frontier := summary.get("frontier"):  # its own score mixes both modes, and means nothing
+        for router in "dial", "oracle", "random":
+            curve = zip(frontier["think_rate"], frontier[router]["mean_tokens"], frontier[router]["score"], strict=True)
+            for point, (rate, tokens, score) in enumerate(curve):
+                yield {"by": router, "point": point, "think_rate": rate, "mean_tokens": tokens, "score": score}
+        return
+    for number, whole in [(None, summary), *summary.get("by_round", {}).items()]:
+        require(whole.get("by_domain"), "it has no 'by_domain'")
+        total, each = ("round", "round and domain") if number else ("all", "domain")
+        yield measures(whole, is_share) | {"by": total, "round": int(number or 0)}
+        for domain, part in whole["by_domain"].items():
+            yield measures(part, is_share) | {"by": each, "round": int(number or 0), "domain": domain}
+
+
+def read_runs(folders: Sequence[str]) -> pd.DataFrame:
+    rows = []
+    for name, folder in zip(names_of(folders), folders, strict=True):
+        with reading(Path(folder, "summary.json"), "a summary from eval.py") as summary:
+            task = summary.get("task", "exact")
+            measure = "win rate" if task == "judge" else "accuracy" if task in GRADERS else "reward"
+            baseline = str(summary.get("baseline") or "the baseline") if task == "judge" else ""
+            run = {"name": name, "folder": folder, "task": task, "baseline": baseline, "measure": measure}
+            rows += [run | part for part in parts_of(summary, measure != "reward")]
+    numbers = [column for name in MEASURES for column in bounded(name)]
+    return pd.DataFrame(rows, columns=[*KEYS, *numbers, "folder", "commonest_error"])
+
+
+def measure_of(runs: pd.DataFrame) -> str:
+    """What to call scores that are shown together."""
+    found = set(runs.measure)
+    require("win rate" not in found or len(found) == 1, f"cannot compare win rates with accuracies: {set(runs.name)}")
+    return found.pop() if len(found) == 1 else "reward"
+
+
+def names_of(folders: Sequence[str]) -> list[str]:
     """Each folder's name. Namesakes also get the parts in which their paths differ, as in seed1/SGT."""
-    names = []
+    names, paths = [], [Path(folder).resolve() for folder in folders]
     for path in paths:
         require(paths.count(path) == 1, f"{path} is given twice")
         levels = zip_longest(*(other.parent.parts for other in paths if other.name == path.name))
@@ -97,49 +98,70 @@ def names_of(paths: list[Path]) -> list[str]:
     return names
 
 
-def read_curves(folders: list[str]) -> dict[str, list[Row]]:
-    """Training runs' metrics. Only the numbers are kept."""
+def recorded(folder: str) -> Iterator[Row]:
+    """An evaluation's settings, then those of the run that made its model, and so on, as far as there are records."""
+    files, seen = [Path(folder, ".sgt/eval/record.json")], set()
+    while file := next((file for file in files if file.is_file() and file not in seen), None):
+        seen.add(file)
+        with reading(file, "a record of settings") as saved:
+            if "record" not in saved:  # a model's own config.json
+                continue
+            settings = saved["record"]["identity"] | {"rounds": saved["record"].get("rounds")}
+            source = Path((saved.get("responses") or [saved["model"]])[0])  # RUN, RUN/model or RUN/held-out/FILE
+        yield {name: value for name, value in settings.items() if name not in MAY_DIFFER}
+        runs = (source, *source.parents[:2]) if source.exists() else ()
+        files = [run / name for run in runs for name in ("config.json", ".sgt/switch/record.json")]
+
+
+def methods_of(folders: Sequence[str]) -> dict[str, list[str]]:
+    """Folders whose paths differ only in "seedN" are one method's seeds. Their recorded settings must agree."""
+    methods: dict[str, dict[int, str]] = {}
+    for folder in folders:
+        path = str(Path(folder).resolve())
+        seeds, seed = methods.setdefault(SEED.sub("", path), {}), int([0, *SEED.findall(path)][-1])
+        require(seed not in seeds, f"{folder} repeats seed {seed} of {seeds.get(seed)}")
+        seeds[seed] = folder
+    groups = [[seeds[seed] for seed in sorted(seeds)] for seeds in methods.values()]
+    for one, other in (pair for group in groups for pair in combinations(group, 2)):
+        for ours, theirs in zip(recorded(one), recorded(other), strict=False):
+            unlike = ", ".join(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+            require(not unlike, f"{one} and {other} are named as seeds, but differ in {unlike}: rename one")
+    return dict(zip(names_of(list(methods)), groups, strict=True))
+
+
+def over_seeds(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each method's means over its seeds. An interval spans those of all the seeds."""
+    for name, folders in methods_of(list(runs.folder.unique())).items():
+        seeds = runs.folder.isin(folders)
+        require(len(runs[seeds].value_counts(["task", "baseline"])) == 1, f"{name}'s seeds differ in task or baseline")
+        if len(folders) > 1:
+            runs = runs.assign(name=runs.name.mask(seeds, name))
+    how = {column: how for name in MEASURES for column, how in zip(bounded(name), ("mean", "min", "max"), strict=True)}
+    return runs.groupby(KEYS, sort=False, dropna=False, as_index=False).agg(how)
+
+
+def read_metrics(folder: str) -> pd.DataFrame:
+    """A training run's metrics. Only the numbers are kept."""
 
     def numbers(row: Row) -> Row:
         require("round" in row or "step" in row, "has neither a 'round' nor a 'step'")
         return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
-    paths = [Path(folder).resolve() for folder in folders]
-    rows = (list(read_rows(f"{folder}/metrics.jsonl", numbers)) for folder in folders)
-    return dict(zip(names_of(paths), rows, strict=True))
+    return pd.DataFrame(read_rows(f"{folder}/metrics.jsonl", numbers))
 
 
-def read_runs(folders: Sequence[str]) -> dict[str, Summary]:
-    names = names_of([Path(folder).resolve() for folder in folders])
-    runs = dict(zip(names, map(read_summary, folders), strict=True))
-    judged = {summary.baseline is not None for summary in runs.values()}
-    require(len(judged) < 2, f"cannot compare win rates with accuracies: {', '.join(folders)}")
-    return runs
+def read_gaps(think: str, direct: str) -> list[float]:
+    """For each prompt, its mean reward with thinking less that without."""
 
-
-def mean_rewards(path: str) -> dict[str, float]:
-    def scored(row: Row) -> tuple[str, float]:
+    def scored(row: Row) -> Row:
         row = tidied(row)
         reward = row.get("reward", nan)
         require(isinstance(reward, int | float) and isfinite(reward), "needs a number as 'reward'")
-        return replies.id_of(row) or str(conversation(row)), reward
+        return {"prompt": replies.id_of(row) or str(conversation(row)), "reward": float(reward)}
 
-    rewards = defaultdict(list)
-    for prompt, reward in read_rows(path, scored):
-        rewards[prompt].append(reward)
-    return {prompt: fmean(values) for prompt, values in rewards.items()}
-
-
-def read_gaps(think_path: str, direct_path: str) -> list[float]:
-    think, direct = mean_rewards(think_path), mean_rewards(direct_path)
-    if lone := sorted(think.keys() ^ direct.keys()):
-        raise UserError(f"{think_path} and {direct_path} need the same prompts, but only one has {lone[0]:.80}")
-    return [round(think[prompt] - direct[prompt], 9) for prompt in think]  # float error must not break a tie
-
-
-def read_modes(folders: tuple[str, ...]) -> dict[str, dict[str, Summary]]:
-    models: dict[str, dict[str, Summary]] = defaultdict(dict)
-    for path in (Path(folder).resolve() for folder in folders):
-        require(path.name not in models[path.parent.name], f"--modes has {path.parent.name}/{path.name} twice")
-        models[path.parent.name][path.name] = read_summary(str(path))
-    return models
+    means = [pd.DataFrame(read_rows(path, scored)).groupby("prompt").reward.mean() for path in (think, direct)]
+    gaps = means[0] - means[1]
+    require(
+        gaps.notna().all(), f"{think} and {direct} need the same prompts, but only one has {gaps.isna().idxmax():.80}"
+    )
+    return gaps.round(9).tolist()  # float error must not break a tie

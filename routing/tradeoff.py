@@ -50,7 +50,7 @@ def write(folder: Path, labels: Labels, curve: np.ndarray, thinks: np.ndarray, n
         points = [[mean, *with_interval(column)] for mean, column in zip(tokens.tolist(), rewards.T, strict=True)]
         summary["parts"][name] = compare(labels, thinks, members) | {"curve": points}
     write_json(folder / "summary.json", summary)
-    if find_spec("matplotlib"):
+    if find_spec("seaborn"):
         from report import figures
 
         figures.tradeoff(summary["parts"]).savefig(folder / "frontier.png", dpi=150)
@@ -86,4 +86,4 @@ def show(folder: Path) -> None:
     saved, change = "{:.0%} of tokens ({:.0%} to {:.0%})".format(*whole["tokens_saved"]), whole["reward_change"]
     say(f"Against always thinking, the switch saves {saved}, and the reward changes by {signed(*change)}.")
     if not (folder / "frontier.png").exists():
-        say("The figure needs matplotlib: pip install matplotlib")
+        say("The figure needs seaborn: pip install seaborn")

@@ -3,14 +3,16 @@
 import importlib
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 
+import eval as evaluate
 import plot
 from experiments import experiment
 from helpers import ROOT, command, read_rows, write_rows
-from report import comparison
+from report import comparison, pages, saved
 from report.summary import all_tokens
 from report.tables import latex
 from runtime.log import UserError
@@ -43,7 +45,8 @@ def test_seeds_are_grouped_and_every_figure_matches_a_count_by_hand(tmp_path):
     found = results(*folders)
     assert list(found) == ["always", "never", "random-router", "ours"]
     lead = 7 / 8 - (0.5 + 3 / 8 * 0.5)
-    expected = {"score": 7 / 8, "thinks": 3 / 8, "tokens": 10, "score_difference": -1 / 8, "tokens_difference": -10}
+    expected = {"score": 7 / 8, "think_rate": 3 / 8, "mean_tokens": 10}
+    expected |= {"score_difference": -1 / 8, "tokens_difference": -10}
     expected |= {"at_rate": lead, "at_tokens": lead, "over_length": 0}  # equal lengths go in the order of their text
     assert {name: values[0] for name, values in found["ours"].items()} == pytest.approx(expected)
 
@@ -66,6 +69,76 @@ def test_a_difference_is_paired_by_prompt_in_any_order_and_seeds_widen_an_interv
     seeds = [evaluation(tmp_path / f"seed{n}/x", [r + n for r in rewards], [0] * 400) for n in range(3)]
     _, low, high = results(*seeds)["x"]["score"]
     assert high - low > 1
+
+
+def test_the_router_by_length_thinks_on_the_longest_prompts_until_it_has_spent_as_much(tmp_path):
+    prompts = ["bb", "dddd", "a", "ccc"]
+    always = evaluation(tmp_path / "always", [1, 1, 1, 0], [1] * 4, "think", prompts)
+    never = evaluation(tmp_path / "never", [0, 0, 1, 1], [0] * 4, "direct", prompts)
+    budget = evaluation(tmp_path / "budget", [1, 0, 1, 0], [1] * 4, "think", prompts)
+    ours = [
+        evaluation(tmp_path / f"seed{seed}/ours", [1, 1, 1, 1], thinks, prompts=prompts)
+        for seed, thinks in enumerate([[1, 0, 0, 0], [1, 1, 0, 0]])
+    ]
+    found = results(always, never, budget, *ours)
+    # Ours thinks on 1.5 prompts. For that the router gains 1 on dddd, and loses 1 on ccc half of the time.
+    assert found["ours"]["over_length"][0] == pytest.approx(1 - (2 + 1 - 0.5) / 4)
+    leads = [found["budget"][lead][0] for lead in ("at_rate", "at_tokens", "over_length")]
+    assert leads == pytest.approx([2 / 4 - 3 / 4] * 3) and "over_length" not in found["always"]
+
+
+def test_the_router_by_length_weighs_verdicts_as_the_score_does(tmp_path):
+    always = evaluation(tmp_path / "always", [1, 0], [1, 1], "think")
+    never = evaluation(tmp_path / "never", [0, 0], [0, 0], "direct")
+    rows = read_rows(tmp_path / "always/rows.jsonl")
+    write_rows(tmp_path / "always/rows.jsonl", [rows[0] | {"judge_weight": 3}, rows[1]])
+    same = shutil.copytree(always, f"{always}-again")
+    found = results(always, never, same)["always-again"]
+    assert (found["score"][0], found["over_length"][0]) == pytest.approx((3 / 4, 0))
+
+
+def test_a_run_with_no_verdicts_has_no_row_and_unknown_tokens_are_a_dash(tmp_path):
+    ungraded, graded = evaluation(tmp_path / "a", [None], [0]), evaluation(tmp_path / "b", [1], [0])
+    write_rows(tmp_path / "b/rows.jsonl", [row | {"tokens": None} for row in read_rows(tmp_path / "b/rows.jsonl")])
+    command(plot, runs=[ungraded], out=tmp_path / "none")
+    command(plot, runs=[ungraded, graded], out=tmp_path / "out")
+    assert (tmp_path / "out/comparison.md").read_text().splitlines()[2:] == ["| b   | 100.0    | 0          | -      |"]
+
+
+def record(file, model, rounds=None, **settings):
+    """As a command keeps its settings. The checksums of its inputs differ from seed to seed."""
+    identity = settings | {"model": f"checksum of {model}", "data": f"checksum for {file}"}
+    write_rows(file, [{"model": str(model), "record": {"identity": identity, "rounds": rounds}}])
+
+
+@pytest.mark.parametrize("model", ["sgt", "sgt/model", "switch"])
+@pytest.mark.parametrize("change", [{}, {"temperature": 1}, {"alpha": 2}, {"rounds": 9}, {"lr": 1}])
+def test_seeds_are_pooled_only_if_their_evaluation_and_training_agree(model, change, tmp_path):
+    folders = []
+    for seed, changed in enumerate([{}, change]):
+        run, given = tmp_path / f"seed{seed}", {"temperature": 0.7, "alpha": 1.3, "rounds": 5, "lr": 0.1} | changed
+        record(run / "sft/config.json", "an/original", seed=seed, lr=given["lr"])
+        record(run / "sgt/config.json", run / "sft", given["rounds"], seed=seed, alpha=given["alpha"])
+        write_rows(run / "sgt/model/config.json", [{"hidden_size": 8}])
+        record(run / "switch/.sgt/switch/record.json", run / "sgt", seed=seed)
+        record(run / "ours/.sgt/eval/record.json", run / model, seed=seed, temperature=given["temperature"])
+        folders.append(evaluation(run / "ours", [1], [0]))
+    if change:
+        with pytest.raises(UserError, match=f"named as seeds, but differ in {next(iter(change))}:"):
+            command(plot, runs=folders, out=tmp_path / "out")
+        shutil.rmtree(tmp_path / "seed1/ours/.sgt")  # with no record, there is nothing to tell them apart by
+    assert saved.methods_of(folders) == {"ours": folders}
+
+
+def test_the_records_that_eval_writes_tell_seeds_from_other_settings(hybrid_folder, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", [{"prompt": "Q", "answer": "1"}])
+    folders = [str(tmp_path / f"seed{seed}/ours") for seed in range(3)]
+    for seed, tokens in enumerate([2, 2, 3]):
+        flags = {"model": hybrid_folder, "data": data, "task": "exact", "max_new_tokens": tokens}
+        command(evaluate, **flags, seed=seed, out=folders[seed])
+    assert saved.methods_of(folders[:2]) == {"ours": folders[:2]}
+    with pytest.raises(UserError, match="differ in max_new_tokens:"):
+        saved.methods_of(folders)
 
 
 def test_scores_on_different_tasks_are_not_subtracted(tmp_path, capsys):
@@ -92,17 +165,15 @@ def test_a_forced_reply_counts_as_many_tokens_as_the_same_reply_chosen(trained):
 
 
 def test_training_runs_are_drawn_together_and_sft_has_its_own_figure(tmp_path):
-    from report import figures, saved
-
     write_rows(
         tmp_path / "a/metrics.jsonl", [{"round": 1, "reward": 0.5, "kl": None}, {"round": 2, "reward": 0.7, "kl": 3}]
     )
     write_rows(tmp_path / "b/metrics.jsonl", [{"round": 1, "reward": 0.1}])
     write_rows(tmp_path / "sft/metrics.jsonl", [{"step": 1, "loss": 2.0}])
     folders = [str(tmp_path / name) for name in ("a", "b", "sft")]
-    figure = figures.curves(saved.read_curves(folders[:2]), "round")
-    drawn = {axes.get_title(): [line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes}
-    assert drawn == {"reward": [[[1, 0.5], [2, 0.7]], [[1, 0.1]]], "kl": [[[2, 3]], []]}
+    figure = next(pages.of_training(folders[:2])).content
+    drawn = {axes.get_ylabel(): [line.get_xydata().tolist() for line in axes.lines] for axes in figure.axes}
+    assert drawn == {"Reward": [[[1, 0.5], [2, 0.7]], [[1, 0.1]]], "KL": [[[2, 3]]]}
     command(plot, runs=folders, out=tmp_path / "out")
     assert {path.name for path in tmp_path.glob("out/*.png")} == {"curves.png", "sft-curves.png"}
 
