@@ -68,7 +68,8 @@ def scale(axes: Axes, side: str, column: str, rows: pd.DataFrame) -> None:
         (axes.axvline if side == "x" else axes.axhline)(0.5, color="0.4", linewidth=0.8, zorder=1)
     if column in SHARES or measure in ("accuracy", "win rate"):
         low, high = axis.get_view_interval() if measure else (0, 1)
-        axes.set(**{f"{side}lim": (max(low, 0) - 0.03, min(high, 1) + 0.03)})
+        limits = np.clip(low, 0, 0.8) - 0.03, np.clip(high, 0.2, 1) + 0.03  # so that no tick says 102%
+        axes.set(**{f"{side}lim": limits})
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
@@ -112,7 +113,7 @@ def tradeoff(parts: Row) -> Figure:
     panels = []
     for title, part in parts.items():
         rows = [["the switch at every price, with its 95% interval", *point] for point in part["curve"]]
-        rows += [[name, part[router]["tokens"][0], part[router]["reward"][0]] for router, name in routers.items()]
+        rows += [[name, part[router]["tokens"][0], *part[router]["reward"]] for router, name in routers.items()]
         frame = pd.DataFrame(rows, columns=["name", "mean_tokens", *bounded("mean_reward")])
         panels.append(Panel(frame, "mean_tokens", "mean_reward", title))
     return chart(panels)
