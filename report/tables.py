@@ -35,23 +35,14 @@ def show(value: float, spec: str) -> str:
 
 def latex(corner: str, cells: Cells) -> str:
     """A tabular for the booktabs package."""
-    named = {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": "$<$",
-        ">": "$>$",
-        "|": "$|$",
-    }
+    named = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    named |= {sign: f"${sign}$" for sign in "<>|"} | {sign: "\\" + sign for sign in "&%$#_{}"}
 
     def text(cell: str) -> str:
-        escaped = re.sub(
-            r"[\\~^<>|&%$#_{}]", lambda found: named.get(found[0], "\\" + found[0]), " ".join(cell.split())
-        )
+        escaped = " ".join(cell.split()).translate(str.maketrans(named))
         return f"{{{escaped}}}" if escaped.startswith(("[", "*")) else escaped  # else the \\ before it would take it
 
     header, *rows = (" & ".join(map(text, row)) + r" \\" for row in grid(corner, cells))
     columns = "l" + "r" * (len(grid(corner, cells)[0]) - 1)
-    return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
-    )
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}"])
