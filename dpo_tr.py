@@ -29,6 +29,7 @@ from model import LanguageModel
 from runtime import flags, ranks
 from runtime.log import require, say
 from text.prompts import Sample
+from text.replies import tied
 from training import sharding
 from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
 from training.pairs import (
@@ -59,8 +60,7 @@ class Config(Online):
     """How tightly the policy is held to the reference, which is the starting model."""
     anchor: float | None = None
     """Above 0, a mixed pair trains its switch alone, and this weighs a penalty on any other drift.
-    Default: 0, which is the paper's loss, or 0.03 where sampling is balanced, unless the switch is bare:
-    a lone <think> or </think>, with no token before it."""
+    Default: 0, which is the paper's loss, or 0.03 where sampling is balanced."""
     pairs_per_update: int = 128
     """Over all ranks."""
     dry_run: bool = False
@@ -93,17 +93,14 @@ def price(reply: Sample, config: Config) -> float:
 
 def choose_pair(group: list[Sample], rng: random.Random) -> Pair | None:
     """One prompt's best reply against its worst, or None if the group teaches nothing. A malformed reply is worst."""
-
-    def merit(reply: Sample) -> float:
-        return -math.inf if reply.row["format_error"] else reply.row["reward"]
-
     group = rng.sample(group, len(group))  # so that ties fall at random, not by sample order
-    best, worst = max(group, key=merit), min(group, key=merit)
-    if merit(best) > merit(worst):
+    merits = tied([-math.inf if reply.row["format_error"] else reply.row["reward"] for reply in group])
+    best, worst = group[merits.index(max(merits))], group[merits.index(min(merits))]
+    if max(merits) > min(merits):
         return Pair(best, worst, 1.0)
     # All tie. If both modes are there, thinking bought nothing, and only such pairs let alpha charge for that.
     other = next((reply for reply in group if reply.thinks != best.thinks), None)
-    return Pair(best, other, 0.5) if other and merit(best) > -math.inf else None
+    return Pair(best, other, 0.5) if other and max(merits) > -math.inf else None
 
 
 def choose_pairs(groups: list[list[Sample]], round: int, config: Config) -> list[Pair]:
@@ -174,15 +171,15 @@ def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
     A published hybrid such as Qwen3 all but always thinks. It would give no mixed pairs, and alpha, which moves the
     odds from the reference's, could not matter.
     """
-    switch, priced = rounds.chat.switch, is_priced(rounds, config)
-    require(switch or not priced, "this model has no switch, so no choice to learn: run sft.py, or give --alpha 0")
+    priced = is_priced(rounds, config)
+    require(rounds.chat.switch or not priced, "this model has no switch to train: run sft.py, or give --alpha 0")
     always_thinks = (priced or config.balanced) and rounds.always_thinks()
     if always_thinks and not config.balanced:
         require(config.k % 2 == 0, "this model always thinks, so both modes are forced: give an even --k")
         say("This model always thinks, so half of its replies are forced into each mode, as with --balanced.")
         rounds.balanced = True
     if config.anchor is None:  # forced tokens are never sampled, so without an anchor their loss would go unnoticed
-        config = replace(config, anchor=0.03 if rounds.balanced and switch and switch.form != "bare" else 0)
+        config = replace(config, anchor=0.03 if rounds.balanced else 0)
     loss = f"anchored, with weight {config.anchor:g}" if config.anchor else "the paper's"
     odds = ", with even odds at the reference's switch" if always_thinks else ""
     say(f"Loss: {loss}{odds}. Sampling: {'balanced' if rounds.balanced else 'free'}.")

@@ -79,9 +79,9 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
         return "" if self.url else str(self.judge)
 
 
-def generate(prompts: list[Row], config: Config, saved: Path | None) -> list[list[Row]]:
+def generate(prompts: list[Row], config: Config, output: Output) -> list[list[Row]]:
     """Each prompt's replies."""
-    source = checkpoint.read(str(config.model))
+    source, saved = checkpoint.read(str(config.model), output.began()), output.journal("replies", GRADING)
     switch = source.chat.switch
     encoded = encode_prompts(prompts, source.chat, source.config.context, config.mode, config.data)
     require(switch or not config.frontier, "--frontier needs a hybrid model, and this one's template has no switch")
@@ -180,10 +180,10 @@ def main(config: Config) -> None:
         if config.url and not config.responses:
             ranks.once(lambda: probe(str(config.judge), config, config.judge_prompt))
     else:
-        reward = load_reward(config.task, config.dtype)
+        reward = load_reward(config.task, config.dtype, output.began())
 
     with output.claimed():
-        answers = answers or generate(prompts, config, output.journal("replies", GRADING))
+        answers = answers or generate(prompts, config, output)
         groups = enumerate(zip(prompts, answers, strict=True), 1)
         rows = [prompt | reply | {"prompt_number": number} for number, (prompt, group) in groups for reply in group]
         rows = judged(rows, baseline, judge) if judging else score(reward, rows, saved=saved)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
-from statistics import fmean, pstdev
+from statistics import mean, pstdev
 
 import torch
 
@@ -19,7 +19,7 @@ from ops.packing import Example
 from runtime import flags, ranks
 from runtime.log import require
 from text.prompts import Sample
-from text.replies import penalised
+from text.replies import penalised, tied
 from training import sharding
 from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
 from training.rounds import Rounds
@@ -60,8 +60,8 @@ class Group:
 def group_of(replies: list[Sample], baseline: float | None, config: Config) -> Group:
     """GRPO compares a reply with the others of its group. AdaptThink compares it with the starting model's thinking."""
     bonuses = [0 if reply.thinks or reply.row["format_error"] else config.price for reply in replies]
-    rewards = [sum(both) for both in zip(penalised([reply.row for reply in replies]), bonuses, strict=True)]
-    centre, scale = (fmean(rewards), pstdev(rewards) or 1) if baseline is None else (baseline, 1)
+    rewards = tied([sum(both) for both in zip(penalised([reply.row for reply in replies]), bonuses, strict=True)])
+    centre, scale = (mean(rewards), pstdev(rewards) or 1) if baseline is None else (baseline, 1)
     return Group([reply.example for reply in replies], [(reward - centre) / scale for reward in rewards])
 
 

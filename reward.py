@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +21,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from graders import GRADERS, functions, gradable, grader, part_for, parts
+from graders import GRADERS, default_reward, functions, gradable, grader, part_for, parts
 from model import Backbone
 from ops.attention import packed_attention
 from ops.linear import Linear
@@ -29,9 +30,10 @@ from runtime import flags, journal, ranks
 from runtime.device import compute_dtype, device
 from runtime.files import digest, fingerprint
 from runtime.log import progress, require, say
-from runtime.outputs import Output, file_output
+from runtime.outputs import file_output
 from runtime.settings import Precision, Preset, Reporting
-from text.chats import REPLIES, conversation, tidied
+from text.chats import conversation, tidied
+from text.fields import ALIASES, REPLIES
 from text.replies import reply_fields, without_thought
 from text.rows import Row, grouped, read_rows, write_rows
 from weights import checkpoint
@@ -41,8 +43,9 @@ from weights import checkpoint
 class Config(Preset, Reporting):
     """Add a `reward` to each row of a file of replies."""
 
-    reward: str = "Nexusflow/Athene-RM-8B"
-    """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL."""
+    reward: str | None = None
+    """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL.
+    Default, if no row has a gold answer: the paper's reward model, Nexusflow/Athene-RM-8B."""
     data: str
     """Prompt rows with a `response`, as sample.py writes them."""
     out: str
@@ -126,7 +129,10 @@ def rule_reward(name: str) -> Reward:
     """1 or 0. An answer that was cut off is wrong, however it began."""
 
     def grade(row: Row) -> Row:
-        return {"reward": float(row.get("finish") != "length" and grader(name).grade(row, row["response"]))}
+        others = (gold for key in ALIASES if isinstance(row.get(key), list) for gold in row[key])
+        rows = [row, *(row | {"answer": gold} for gold in others if isinstance(gold, str | int | float))]
+        right = row.get("finish") != "length" and any(grader(name).grade(one, row["response"]) for one in rows)
+        return {"reward": float(right)}
 
     def in_parallel(rows: list[Row]) -> Iterator[Row]:
         """Programs have a time limit, so no more run at once than there are cores."""
@@ -137,9 +143,9 @@ def rule_reward(name: str) -> Reward:
     return in_parallel if name == "code" else partial(map, grade)
 
 
-def mixed_reward(name: str, dtype: str) -> Reward:
+def mixed_reward(name: str, dtype: str, now: datetime | None) -> Reward:
     """Each row goes to one part. Replies are compared only within a prompt, so the parts' scales need not agree."""
-    rewards = {part: load_reward(part, dtype) for part in parts(name)}
+    rewards = {part: load_reward(part, dtype, now) for part in parts(name)}
 
     def reward(rows: list[Row]) -> Iterator[Row]:
         shares = grouped(rows, partial(part_for, name))
@@ -157,11 +163,11 @@ def is_model(name: str) -> bool:
     return True
 
 
-def load_reward(name: str, dtype: str = "auto") -> Reward:
+def load_reward(name: str, dtype: str = "auto", now: datetime | None = None) -> Reward:
     if len(parts(name)) > 1:
-        return mixed_reward(name, dtype)
+        return mixed_reward(name, dtype, now)
     if is_model(name):
-        return RewardModel(checkpoint.read(name), dtype)
+        return RewardModel(checkpoint.read(name, now), dtype)
     return rule_reward(name) if name in GRADERS else functions.Function(name)
 
 
@@ -193,13 +199,6 @@ def score(reward: Reward, rows: list[Row], k: int = 1, saved: Path | None = None
     return [row | result for row, result in zip(unscored, results, strict=True)]
 
 
-def output_of(config: Config) -> Output:
-    output = file_output(config, __file__, {"data": digest(config.data), "reward": identify_reward(config.reward)})
-    output.repeats = functions.is_function(config.reward)  # it may read anything
-    output.mendable = ["reward"]
-    return output
-
-
 @ranks.joined()
 def main(config: Config) -> None:
     def reply_row(row: Row) -> Row:
@@ -210,10 +209,13 @@ def main(config: Config) -> None:
         return unread | {name: reply[name] for name in ("thought", "response", "mode", "finish", "format_error")}
 
     rows = list(read_rows(config.data, reply_row))
-    output = ranks.once(lambda: output_of(config))
+    name = config.reward or default_reward(rows)
+    inputs = ranks.once(lambda: {"data": digest(config.data), "reward": identify_reward(name)})
+    output = file_output(config, __file__, inputs)
+    output.repeats, output.mendable = functions.is_function(name), ["reward"]  # a function may read anything
     if output.says_finished():
         return
-    reward = load_reward(config.reward, config.dtype)
+    reward = load_reward(name, config.dtype, output.began())
     with output.claimed():
         rows = score(reward, rows, saved=None if output.repeats else output.journal("rewards"))
         output.write(lambda draft: write_rows(draft / output.names[0], rows))

@@ -313,7 +313,7 @@ def main(config: Config) -> None:
     output = ranks.once(lambda: output_of(config)) if config.out else None
     if output and output.says_finished():
         return
-    source = checkpoint.read(config.model)
+    source = checkpoint.read(config.model, output.began() if output else None)
     prompts = encode_prompts(rows, source.chat, source.config.context, config.mode, config.data)
     sampler = Sampler(source, config.dtype, config.compile)
     prompts = with_dial(sampler, prompts, config, config)

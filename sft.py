@@ -168,7 +168,8 @@ def main(config: Config) -> None:
     run = ranks.once(lambda: output_of(config))
     if run.says_finished():
         return
-    base = toy.random_checkpoint(config.seed) if config.model == "random" else checkpoint.read(config.model)
+    is_toy = config.model == "random"
+    base = toy.random_checkpoint(config.seed) if is_toy else checkpoint.read(config.model, run.began())
     require(base.config.num_experts or not config.router_aux_loss_coef, "--router-aux-loss-coef needs experts")
     source, cache = with_switch(base, run.identity["switch"]), Path(config.cache or run.folder / "tokens")
     tokens = ranks.once(lambda: tokenize(config.data, run.identity["data"], source.chat, cache))

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graders import gradable
+from graders import default_reward, gradable
 from reward import identify_reward, load_reward, score
 from routing import check, probe, replies, states, tradeoff
 from routing.block import LastBlock
@@ -52,7 +52,7 @@ class Config(Preset, Writing, Sampling):
     """A prompts file."""
     reward: str | None = None
     """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL.
-    Default: the scores in --samples, or else Nexusflow/Athene-RM-8B."""
+    Default: the scores in --samples, or if no row has a gold answer, Nexusflow/Athene-RM-8B."""
     samples: str | None = None
     """An earlier run's samples.jsonl, to fit to in place of new replies."""
     out: str
@@ -93,7 +93,7 @@ POINT = ("keep", "think_rate", "price")  # the flags that choose a point on the 
 
 def label(source: Checkpoint, rows: list[Row], output: Output, config: Config) -> list[Row]:
     """Scored replies in both modes. Whatever --samples holds already is not made again."""
-    reward = load_reward(config.reward, config.dtype) if config.reward else None
+    reward = load_reward(config.reward, config.dtype, source.chat.now) if config.reward else None
     settings, ours = config.sampling(config.k), replies.model_fingerprint(source)
     journal = partial(output.journal, unused=["reward", *POINT])
     sampler = cache(partial(Sampler, source, config.dtype, config.compile))
@@ -152,7 +152,7 @@ def write(
     measures = check.measure(block.head, direct_id, old, new, unseen, odds)
     if not check.failure(measures):
         edited = replace(source, weights=source.weights | block.with_neurons(indices, new).weights())
-        generation = checkpoint.read_json(checkpoint.fetch(config.model) / "generation_config.json")
+        generation = checkpoint.read_json(Path(str(source.folder), "generation_config.json"))
         export.write(folder, edited, generation, card("switch.py", asdict(config), source.chat))
     return {"neurons": indices, "check": measures}
 
@@ -199,11 +199,10 @@ def as_served(config: Config) -> Config:
     for name in ("temperature", "top_p", "top_k"):
         if getattr(config, name) is None:
             config = replace(config, **{name: getattr(Sampling, name) if own.get(name) is None else own[name]})
-    return config if config.reward or config.samples else replace(config, reward="Nexusflow/Athene-RM-8B")
+    return config
 
 
 def output_of(config: Config) -> Output:
-    config = as_served(config)
     inputs: Row = {"model": checkpoint.identify(config.model), "samples": config.samples and digest(config.samples)}
     inputs["data"] = None if config.samples else digest(str(config.data))
     inputs["reward"] = config.reward and identify_reward(config.reward)
@@ -216,11 +215,12 @@ def output_of(config: Config) -> Output:
 @ranks.joined()
 def main(config: Config) -> None:
     if config.samples:
-        rows = list(read_rows(config.samples, lambda row: gradable(config.reward or "", labelled(row))))
+        rows = list(read_rows(config.samples, lambda row: gradable(config.reward, labelled(row))))
     else:
         if flags.lacks_preset_data(config):
             import_module("prepare").for_preset(config.preset, config.seed)
-        rows = list(read_rows(str(config.data), partial(gradable, config.reward or "")))
+        rows = list(read_rows(str(config.data), partial(gradable, config.reward)))
+        config = replace(config, reward=config.reward or default_reward(rows))
     count = len(Labels(rows).groups if config.samples else set(map(text_of, rows)))
     require(count >= FEWEST, f"{config.samples or config.data} has {count} distinct prompts: give {FEWEST} or more")
     architecture, config = checkpoint.read_config(config.model), as_served(config)  # before its weights are fetched
@@ -229,7 +229,7 @@ def main(config: Config) -> None:
     output = ranks.once(lambda: output_of(config))
     if output.says_finished():
         return ranks.once(lambda: tradeoff.show(output.folder))
-    source = checkpoint.read(config.model)
+    source = checkpoint.read(config.model, output.began())
     require(source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
 
     with output.claimed():

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import huggingface_hub
 
 from runtime.log import UserError, require
-from text.chats import CHATS, REPLIES, THOUGHTS, Message, Unusable, exchange, prompt_row
+from text.chats import Message, Unusable, exchange, prompt_row
+from text.fields import CHATS, REPLIES, THOUGHTS
 from text.rows import Row, parse_json, read_rows
 
 T = TypeVar("T")

@@ -51,6 +51,18 @@ class Teacher:
             ranks.once(lambda: client.probe("teacher", trial))
 
     @cached_property
+    def origin(self) -> str:
+        """Whose replies these are. The first weights or URL to use a name in a cache keep the plain name."""
+        where, key = self.server.url or checkpoint.identify(self.name), key_of("origin", self.name)
+
+        def first() -> str:
+            if not (known := Store(self.cache).get([key])):
+                Store(self.cache).put({key: Completion(answer=where)})
+            return known[key].answer if known else where
+
+        return self.name if ranks.once(first) == where else f"{self.name} {where}"
+
+    @cached_property
     def source(self) -> checkpoint.Checkpoint:
         return checkpoint.read(self.name)
 
@@ -62,7 +74,7 @@ class Teacher:
         """By default with the settings that Qwen advises for each mode."""
         settings = settings or replace(self.settings, **QWEN3[mode])
         limits = [settings.max_new_tokens, *([settings.think_budget] if settings.think_budget else [])]
-        origin = self.name, self.server.request, mode, settings.temperature, *limits, settings.seed
+        origin = self.origin, self.server.request, mode, settings.temperature, *limits, settings.seed
         keys = [key_of(*origin, *job) for job in jobs]
         chats = {key: messages for key, (messages, _) in zip(keys, jobs, strict=True)}
         if client := self.client:

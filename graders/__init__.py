@@ -2,10 +2,12 @@
 
 from types import ModuleType
 
+from runtime.log import require, say
 from text.chats import prompt_row
 from text.rows import Row
 
 GRADERS = ("exact", "math", "ifeval", "code", "choice")
+ATHENE = "Nexusflow/Athene-RM-8B"
 FIELDS = {"code": ("tests", "hidden_tests"), "ifeval": ("instruction_id_list",)}  # the others read `answer`
 
 
@@ -33,9 +35,17 @@ def part_for(reward: str, row: Row) -> str:
     return last
 
 
-def gradable(reward: str, row: Row) -> Row:
+def default_reward(rows: list[Row]) -> str:
+    golds = ("answer", "ground_truth", *FIELDS["code"], *FIELDS["ifeval"])
+    found = next((name for row in rows for name in golds if row.get(name) not in (None, "", [])), None)
+    require(not found, f"the rows have a gold '{found}', so which --reward? Give {', '.join(GRADERS)}, or {ATHENE}")
+    say(f"No --reward given: using {ATHENE}. It is a download of 16 GB, and its licence is for research only.")
+    return ATHENE
+
+
+def gradable(reward: str | None, row: Row) -> Row:
     """A prompt row in our layout, checked for what its reward will need."""
     row = prompt_row(row)
-    if (name := part_for(reward, row)) in GRADERS:
+    if (name := part_for(reward or "", row)) in GRADERS:
         grader(name).check(row)
     return row

@@ -1,9 +1,12 @@
 """Is the answer the gold one, character for character?"""
 
+import re
 from unicodedata import normalize
 
 from runtime.log import require
 from text.rows import Row, whole
+
+JSON_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
 
 def untagged(answer: str) -> str:
@@ -21,4 +24,10 @@ def check(row: Row) -> None:
 
 def grade(row: Row, answer: str) -> bool:
     gold, answer = (normalize("NFC", str(text).strip()) for text in (row["answer"], answer))
-    return bool({gold, whole(gold)} & {answer, untagged(answer)})
+    given = {answer, untagged(answer)}
+    # JSON's 2.50 and true come to us as 2.5 and True, so how the file spelt them is unknown.
+    if isinstance(row["answer"], bool):
+        return gold.lower() in map(str.lower, given)
+    if isinstance(row["answer"], float):
+        return row["answer"] in map(float, filter(JSON_NUMBER.fullmatch, given))
+    return bool({gold, whole(gold)} & given)

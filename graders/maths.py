@@ -19,6 +19,8 @@ JOINED = re.compile(r"(?i)[ ,;/]*(?:and *)?|\W*or\b[^.]{0,40}|[^.]{0,40}\bor(?: 
 WORDS = re.compile(r"(?=.*[aeiouA-Z])[A-Za-z]{2,}(?: [A-Za-z]+)*")  # with no vowel or capital, xy is a product
 PROSE = re.compile(r"(?<!\S)(?!(?:or|and)\b)[A-Za-z]{2,}(?![^\s.,:])")
 NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]\d{2,3})?")  # 2e-1 holds Euler's number
+# Between a number's groups of three digits: LaTeX's spaces and commas, or a plain, thin or unbreakable space.
+GROUPING = re.compile(r"(?<=\d)(?<!\d{4})(?:\\[,;: ]|\{,\}|,\\!|[ ~\u2009\u202f\xa0])(?=\d{3}(?!\d))")
 TIMES_TEN = re.compile(r" ?\\(?:times|cdot) ?10\^\{?(-?\d{1,3})\}?$")
 
 
@@ -49,6 +51,10 @@ def final_boxes(text: str) -> tuple[list[str], list[str]]:
         standing = [*(box for box in standing if box != content), content]
         offered = [*(box for box in offered if box != content), content]
     return standing, offered
+
+
+def ungrouped(text: str) -> str:
+    return GROUPING.sub("", text).replace("\N{MINUS SIGN}", "-")
 
 
 def plain(latex: str) -> str:
@@ -124,12 +130,12 @@ def grade(row: Row, answer: str) -> bool:
         given = plain(given)
         return equal(gold, given) or bool(row.get("tolerance") and within(row["tolerance"], gold, given))
 
-    gold, text = plain(str(row["answer"]).strip()), exact.untagged(answer)
+    gold, text = plain(ungrouped(str(row["answer"]).strip())), ungrouped(exact.untagged(answer))
     if exact.grade(row, answer):  # math-verify finds no expression in LaTeX without delimiters
         return True
     standing, offered = final_boxes(text)
     if not offered:
-        formula_in_tags = text != answer.strip() and not PROSE.search(text)
+        formula_in_tags = exact.untagged(answer) != answer.strip() and not PROSE.search(text)
         if formula_in_tags or NUMBER.fullmatch(text.rstrip(" \\%")):
             return right(text.strip("*").rstrip("."))
         in_words = bool(WORDS.fullmatch(as_words(gold)))

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from graders import sandbox
+from graders import ATHENE, sandbox
 from report.judging import probe
 from runtime import flags
-from runtime.log import require
+from runtime.log import require, say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +58,24 @@ def variables(config: Config) -> dict[str, str]:
     require(not missing, f"--compare needs these tables in its preset: {', '.join(sorted(missing))}")
     if any(evaluation.task == "code" for evaluation in evaluations):
         sandbox.probe()
+    if judged and evaluations[0].url:
+        tests, curves = settings("prepare").test_size or 4200, len({*config.alphas, dpo.alpha}) * (dpo.rounds + 1)
+        replies = 8 * tests + curves * min(tests, dpo.held_out_size) if config.full else 5 * tests
+        requests = 2 * replies * evaluations[0].k  # each pair is judged in both orders
+        say(f"This will send about {requests:,} requests to {evaluations[0].url}, and more for any judged benchmarks.")
+        say("They may be billed to you. The first are sent now, as a check, and the rest once all training is done.")
     for judge in {(e.url, e.judge, e.request): e for e in evaluations if e.task == "judge" and e.url}.values():
         if not (out / "report/report.md").exists():
             probe(judge.judge, judge, judge.judge_prompt)
 
     hybrid = out / "sft" if "sft" in tables else tables.get("dpo_tr", tables.get("switch", {})).get("model")
     values = {"PYTHON": sys.executable, "GPUS": torch.cuda.device_count(), "PRESET": config.preset, "OUT": out}
-    values |= {"TABLES": " ".join(tables), "HYBRID": hybrid, "REWARD": dpo.reward, "BENCHMARKS": " ".join(benchmarks)}
+    values |= {
+        "TABLES": " ".join(tables),
+        "HYBRID": hybrid,
+        "REWARD": dpo.reward or ATHENE,
+        "BENCHMARKS": " ".join(benchmarks),
+    }
     values |= {"ALPHA": f"{dpo.alpha:g}", "ALPHAS": " ".join(f"{a:g}" for a in sorted({*config.alphas, dpo.alpha}))}
     values |= {"SEED": config.seed, "SEEDS": " ".join(map(str, config.seeds)), "FULL": config.full, "JUDGED": judged}
     return {name: "" if value is None or value is False else str(value) for name, value in values.items()}

@@ -10,6 +10,7 @@ from reward import load_reward, score
 from runtime import ranks
 from runtime.log import UserError, require, say
 from text.client import Client, Completion, Server, Store, key_of
+from text.replies import tied
 from text.rows import Row
 
 Judge = Callable[[list[Row], list[Row]], list[Row]]  # replies and their rivals in, fields for each reply out
@@ -22,8 +23,8 @@ def reward_judge(name: str, dtype: str, saved: Path | None) -> Judge:
     def compare(rows: list[Row], rivals: list[Row]) -> list[Row]:
         scored = score(reward, [reply for pair in zip(rows, rivals, strict=True) for reply in pair], 2, saved)
         merits = [(reply["reward"] if reply["response"].strip() else float("-inf")) for reply in scored]
-        pairs = zip(rows, merits[::2], merits[1::2], strict=True)
-        return [judge.outcome(row, [(ours > theirs) - (ours < theirs)]) for row, ours, theirs in pairs]
+        pairs = zip(rows, (tied(merits[start : start + 2]) for start in range(0, len(merits), 2)), strict=True)
+        return [judge.outcome(row, [(ours > theirs) - (ours < theirs)]) for row, (ours, theirs) in pairs]
 
     return compare
 

@@ -76,13 +76,18 @@ def runs_folder(name: str, seed: int | None) -> Path:
     return Path("runs", f"{name.removesuffix(f'-seed{seed}')}-seed{seed}" if seed else name)
 
 
+def is_on(name: str, argv: Collection[str]) -> bool:
+    """Is this flag given, and not as 0 or --no-NAME? The last mention counts."""
+    mentions = re.findall(rf"--(no-)?{re.escape(name)}(?:[= ](0)\b(?!\.))?(?= |=|$)", " ".join(argv).replace("_", "-"))
+    return bool(mentions) and not any(mentions[-1])
+
+
 def preset_flags(preset: str, command: str, argv: Collection[str] = (), seed: int | None = None) -> list[str]:
     """A table inside a command's applies when the flag of its name is given, or the benchmark of its name."""
     table = read_preset(preset, command).get(command, {})
     flags = flags_of({key: value for key, value in table.items() if not isinstance(value, dict)})
     for key, inner in table.items():
-        named = any(word.partition("=")[0] == f"--{key}" or word.endswith(f"benchmarks/{key}.jsonl") for word in argv)
-        if isinstance(inner, dict) and named:
+        if isinstance(inner, dict) and (is_on(key, argv) or any(w.endswith(f"benchmarks/{key}.jsonl") for w in argv)):
             flags += flags_of(inner)
     # Another seed has its own data and SFT run. Until it does, later commands use those of seed 0.
     usual, own = (runs_folder(Path(preset).stem, number) for number in (0, seed))

@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,7 +32,7 @@ INCIDENTAL = {"out", "preset", "overwrite", "accept_changes", "refresh", "rounds
 INCIDENTAL |= {"max_batch", "cache_tokens", "micro_batch_tokens", "activation_checkpointing", "save_every"}
 INCIDENTAL |= {"keep_every", "held_out", "held_out_size", "tensorboard", "workers", "key_variable"}
 ADDED = ("think_budget",)  # settings that version 0.2 lacked. While unset, they leave its journals' names as they were
-ACCEPTABLE = ("code", "reward", "task", "judge")  # what --accept-changes accepts
+ACCEPTABLE = ("code", "reward", "task", "judge", "anchor")  # what --accept-changes accepts
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Record:
     complete: bool = False
     rounds: int | None = None  # of the model that a training run last wrote
     history: list[dict[str, Any]] = field(default_factory=list)  # the commit at each start, and accepted changes
+    began: str | None = None  # the time that a chat template sees, however often the work resumes
     format: int = FORMAT
     version: str = VERSION
 
@@ -58,6 +60,7 @@ class Output:
         settings = {name: value for name, value in asdict(config).items() if name not in INCIDENTAL}
         self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
         self.mendable: Collection[str] = ()  # what may change as long as the output is not complete
+        self.now = datetime.now()
         self.repeats = False  # does it depend on something that no checksum covers?
         self.overwrite = config.overwrite or (config.refresh and isinstance(config, Reporting))
 
@@ -67,7 +70,7 @@ class Output:
             saved = json.loads(self.record_file.read_bytes())["record"]
             require(saved["format"] <= FORMAT, f"{self.path} has format {saved['format']}, from a later version")
             saved["files"] = [*saved["files"], *saved.get("replaced", ())]
-            return Record(**{name: saved[name] for name in asdict(Record())})
+            return Record(**{name: saved[name] for name in asdict(Record()) if name in saved})
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             return Record()
 
@@ -135,6 +138,11 @@ class Output:
             say(f"{self.path} is already made.")
         return finished
 
+    def began(self) -> datetime:
+        record = self.read_record()
+        goes_on = record.began and self.has_work(record) and not self.obstacle(record)
+        return datetime.fromisoformat(str(record.began)) if goes_on else self.now
+
     def set_aside(self, names: Iterable[str]) -> None:
         if names := list(names):
             aside = next(path for n in count(1) if not (path := self.folder / f"replaced-{n}").exists())
@@ -149,12 +157,12 @@ class Output:
 
     def begin(self) -> None:
         require(not self.is_finished(), f"another job has just finished {self.path}")
-        record = self.read_record()
+        record, began = self.read_record(), self.began().isoformat()
         if self.obstacle(record) or (record.complete and "code" in self.changes(record) and self.is_report):
             record = self.start_afresh(record)
         start = provenance() | {"accepted": list(self.changes(record).values())}
         history = record.history if record.history[-1:] == [start] else [*record.history, start]
-        self.write_record(Record(self.identity, record.files, False, record.rounds, history))
+        self.write_record(Record(self.identity, record.files, False, record.rounds, history, began))
         if self.path.is_file() and not self.path.stat().st_mode & 0o044:  # its journals are as private as it is
             self.scratch.chmod(0o700)
 

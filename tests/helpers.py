@@ -71,7 +71,7 @@ def save_random(folder, family="qwen3", kind="CausalLM", shard="1GB", **override
 
 def save(model, source, folder):
     trained = replace(source, weights=sharding.weights_to_save(model, source))
-    ranks.once(lambda: export.write(folder, trained, export.sampling_defaults(0.7), ""))
+    ranks.once(lambda: export.write(folder, trained, export.generation_settings(source, 0.7), ""))
 
 
 def whole(source, **options):

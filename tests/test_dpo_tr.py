@@ -274,3 +274,11 @@ def test_a_collapse_is_told_from_noise(right, warns, tmp_path):
 def test_a_run_whose_reward_collapses_says_so(trained, tmp_path, capsys):
     run(trained, tmp_path, rounds=2, lr=0.05, prompts_per_round=90, balanced=True)
     assert "WARNING: the reward of" in capsys.readouterr().out
+
+
+def test_a_bare_model_is_anchored_when_balanced_and_a_run_says_what_it_will_sample(hybrid_folder, tmp_path, capsys):
+    flags = {"model": hybrid_folder, "data": write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": "1"}])}
+    flags |= {"reward": "exact", "rounds": 2, "prompts_per_round": 3, "max_new_tokens": 2, "alpha": 0}
+    command(dpo_tr, **flags, balanced=True, out=tmp_path / "out")
+    said = capsys.readouterr().out
+    assert "anchored, with weight 0.03" in said and "2 rounds will sample 24 replies" in said and "time_left" in said

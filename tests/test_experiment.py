@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -114,3 +115,12 @@ def test_a_switch_that_is_refused_leaves_its_row_out_and_an_edited_grader_gives_
         out=out,
     )
     assert json.loads((out / "report/never-thinking/summary.json").read_text())["score"] == 1
+
+
+def test_the_papers_requests_are_announced_before_any_is_sent(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    monkeypatch.setattr(experiment.sandbox, "probe", lambda: None)
+    monkeypatch.setattr(experiment, "probe", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        command(experiment, preset="paper", out=tmp_path)
+    assert f"about {2 * (8 * 4200 + 4 * 10 * 1024):,} requests to https://api.openai.com" in capsys.readouterr().out

@@ -244,3 +244,26 @@ def test_an_answer_with_no_box_is_the_one_that_the_reply_concludes(right, wrong,
 @pytest.mark.parametrize("answer", ["It is Vienna or Graz.", "The capital is not Vienna."])
 def test_a_hedge_or_a_denial_in_words_is_wrong(answer):
     assert not maths.grade({"answer": "Vienna"}, answer)
+
+
+@pytest.mark.parametrize("space", [r"\,", "{,}", r",\!", r"\ ", " ", "\u202f", ","])
+def test_a_numbers_digits_may_be_grouped(space):
+    for answer in (rf"\boxed{{86{space}400}}", f"So a day has 86{space}400 seconds."):
+        assert [maths.grade({"answer": gold}, answer) for gold in ("86400", "486", "400")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("answer", "letter"),
+    [
+        ("答案是 C", "C"),
+        ("答案\uff1aB。", "B"),
+        ("Answer: `B`", "B"),
+        ("The correct answer is:\n\n- **B**", "B"),
+        ("**A. Copper**\n\nIts electrons move freely.", "A"),
+        ("### Answer\nD", "D"),
+        ("La respuesta es C.", "C"),
+        ("A. Copper conducts.\nB. Glass does not.", None),
+    ],
+)
+def test_a_choice_may_be_in_markup_or_another_language(answer, letter):
+    assert choice.chosen(answer) == letter

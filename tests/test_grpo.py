@@ -1,11 +1,13 @@
 """The baselines' advantages and losses, against their papers' equations in transformers."""
 
 import math
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 
+import dpo_tr
 import grpo
 from helpers import command, gradients, hf_model, interrupt, read_rows, reply
 from training import sharding
@@ -63,3 +65,11 @@ def test_adaptthink_resumes_with_the_starting_models_baseline(flags, tmp_path, m
     assert whole == run
     distinct = {row["prompt"] for row in read_rows(flags["data"])}
     assert [row["replies"] for row in read_rows(tmp_path / "run/metrics.jsonl")] == [120 + 2 * len(distinct), 120, 120]
+
+
+def test_rounding_error_is_no_advantage_and_no_preference():
+    replies = [reply("direct", reward) for reward in (0.1 + 0.2, 0.3, 0.3)]
+    assert grpo.group_of(replies, None, grpo.Config(model="", data="", price=0)).advantages == [0, 0, 0]
+    assert dpo_tr.choose_pair(replies, random.Random(0)) is None
+    priced = [reply("direct", 0.1), reply("think", 0.3)]
+    assert grpo.group_of(priced, None, grpo.Config(model="", data="", price=0.2)).advantages == [0, 0]

@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
 from helpers import ROOT, read_rows
@@ -70,7 +71,9 @@ def test_the_examples_of_your_own_data_reward_and_loss_run(checkout):
             file.write_text(file.read_text().replace(old, new))
         else:
             shell(text, checkout)
-    assert read_rows(checkout / "runs/mine/sgt/metrics.jsonl")[0]["loss"] == pytest.approx(1)  # a hinge at 0
+    assert read_rows(checkout / "runs/mine/sgt/metrics.jsonl")[0]["loss"] == pytest.approx(
+        1
+    )  # at a margin of 0, whatever the label
     rewards = {row["reward"] for row in read_rows(checkout / "runs/mine/sgt/samples/round-1.jsonl")}
     assert rewards & {1 - 3 / 100, 1 - 4 / 100}
 
@@ -109,3 +112,10 @@ def test_every_dependency_has_two_bounds_and_train_sh_judges_by_them(checkout, t
     (tmp_path / "tokenizers-1.0.1.dist-info").mkdir()
     (tmp_path / "tokenizers-1.0.1.dist-info/METADATA").write_text("Name: tokenizers\nVersion: 1.0.1\n")
     assert shell(check, checkout, PYTHONPATH=tmp_path) == "differs\n"
+
+
+def test_alpha_acts_on_a_tie_under_the_docs_own_loss():
+    [edit] = (text for language, text in blocks(ROOT / "docs/extending.md") if language == "diff")
+    h = torch.tensor(0.3, requires_grad=True)
+    eval(edit.splitlines()[1].partition("return")[2], {"h": h, "label": 0.5, "F": torch.nn.functional}).backward()
+    assert h.grad > 0

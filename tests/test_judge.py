@@ -110,7 +110,7 @@ def test_faults_are_retried_or_counted_nothing_is_paid_twice_and_the_key_stays_o
         return faults[question] if question in faults and first == "xxx" else by_length(request)
 
     server.respond = respond
-    summary = win_rate(tmp_path, server, ["yyyy"] * 2 + ["y"] * 4)
+    summary = win_rate(tmp_path, server, ["yyyy"] * 2 + ["y"] * 4, key_variable="OPENAI_API_KEY")
     assert (summary["score"], summary["missing_verdicts"]) == (1, 4)
     assert server.authorization == "Bearer sk-hush"
     printed = "".join(capfd.readouterr())
@@ -118,7 +118,7 @@ def test_faults_are_retried_or_counted_nothing_is_paid_twice_and_the_key_stays_o
     assert not any(b"hush" in file.read_bytes() for file in (tmp_path / "out").rglob("*") if file.is_file())
 
     server.respond, server.requests = by_length, []
-    summary = win_rate(tmp_path, server, ["yyyy"] * 2 + ["y"] * 4)
+    summary = win_rate(tmp_path, server, ["yyyy"] * 2 + ["y"] * 4, key_variable="OPENAI_API_KEY")
     assert (summary["score"], summary["missing_verdicts"], len(server.requests)) == (pytest.approx(1 / 3), 0, 4)
 
 
@@ -127,14 +127,14 @@ def test_a_fault_that_all_requests_share_ends_the_command(status, cause, server,
     monkeypatch.setenv("OPENAI_API_KEY", "sk-hush")
     server.respond = lambda request: status
     with pytest.raises(UserError, match=cause) as error:
-        win_rate(tmp_path, server, ["y"])
+        win_rate(tmp_path, server, ["y"], key_variable="OPENAI_API_KEY")
     assert "hush" not in str(error.value) and not (tmp_path / "out/summary.json").exists()
 
 
 def test_openais_key_goes_to_no_third_party_unless_the_user_names_it(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-hush")
     assert Server(url="https://api.openai.com/v1").key() == "sk-hush"
-    for url in ("https://api.openai.com.example/v1", "http://localhost@other.example/v1"):
+    for url in ("https://api.openai.com.example/v1", "http://localhost@other.example/v1", "http://127.0.0.1:8000/v1"):
         assert Server(url=url).key() != "sk-hush"
         assert Server(url=url, key_variable="OPENAI_API_KEY").key() == "sk-hush"
 

@@ -1,17 +1,30 @@
 """Public sources and users' chats to our files: what is kept, what is dropped, and the teacher."""
 
 import csv
+import shutil
 from collections import Counter
 
 import pytest
 
 import prepare
 from data import teacher
-from helpers import assistant, command, completion, launch, read_rows, user, write_parquet, write_rows
+from helpers import (
+    assistant,
+    command,
+    completion,
+    edit_json,
+    interrupt,
+    launch,
+    read_rows,
+    user,
+    write_parquet,
+    write_rows,
+)
 from runtime.flags import flags_of
 from runtime.log import UserError
 from text import rows as reader
 from text.chats import demonstration
+from text.prompts import Sequence
 
 PAPER = ["openthoughts3", "r1-distill", "ultrafeedback", "aime24"]
 
@@ -232,3 +245,22 @@ def test_word_problems_have_right_steps_and_one_split_for_every_seed(public_data
     for _, answer in (chat for chat in chats if chat[1].get("reasoning_content")):
         steps = [line.split(" = ") for line in answer["reasoning_content"].splitlines()]
         assert all(eval(left) == int(right) for left, right in steps) and steps[-1][1] == answer["content"]
+
+
+def test_another_teacher_under_the_same_name_is_asked_again(server, trained, tmp_path, monkeypatch):
+    flags = {"source": "chats", "path": write_rows(tmp_path / "a.jsonl", chats(10, "own")), "max_new_tokens": 8}
+    flags |= {"cache": tmp_path / "cache.sqlite"}
+    server.respond, asked = teach, []
+    for n, url in enumerate([server.url, server.url + "/", server.url]):
+        command(prepare, **flags, teacher="t", url=url, out=tmp_path / f"{n}")
+        asked.append(len(server.requests))
+    assert asked == [9, 18, 19]  # each with a trial request
+
+    model, replies = (
+        shutil.copytree(trained / "sft/model", tmp_path / "model"),
+        interrupt(monkeypatch, Sequence, "fields", None),
+    )
+    for n, eps in enumerate([1e-6, 1e-6, 2e-6]):
+        edit_json(model / "config.json", rms_norm_eps=eps)
+        command(prepare, **flags, teacher=model, out=tmp_path / f"local{n}")
+    assert len(replies) == 2 * 8

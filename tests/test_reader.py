@@ -15,7 +15,9 @@ import prepare
 import reward
 import sample
 import sft
-from helpers import assistant, command, hf_tokenizer, read_rows, user, write_parquet, write_rows
+import switch
+from graders import default_reward
+from helpers import assistant, command, completion, hf_tokenizer, read_rows, user, write_parquet, write_rows
 from hub import livecodebench
 from runtime.log import UserError
 from text import rows as reader
@@ -288,3 +290,111 @@ def test_livecodebench_keeps_the_days_of_its_window():
     )
     command(prepare, source="livecodebench", path=data, start_date=days[1], end_date=days[2], out="out")
     assert [row["id"] for row in read_rows(Path("out/test.jsonl"))] == days[1:3]
+
+
+@pytest.mark.parametrize("name", ["prompt", "instruction", "query"])
+def test_earlier_turns_are_in_the_prompt_whatever_holds_the_last(name):
+    row = prompt_row({name: "And doubled?", "history": [["3+4?", "7"]]})
+    assert conversation(row) == [user("3+4?"), assistant("7"), user("And doubled?")] and prompt_row(row) == row
+
+
+@pytest.mark.parametrize("chat", [{"prompt": "Which is a metal?"}, {"messages": [user("Which is a metal?")]}])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"context": "Zinc is one."},
+        {"Options": ["neon", "zinc"]},
+        {"choices": {"text": ["neon", "zinc"]}},
+        {"input": "neon, zinc"},
+        {"instruction": "Be brief."},
+        {"documents": [{"text": "Zinc is one."}]},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"enable_thinking": False},
+        {"image": "a.png"},
+    ],
+)
+def test_a_field_that_would_change_the_prompt_is_refused_by_name(chat, field):
+    for read in (prompt_row, demonstration):
+        with pytest.raises(UserError, match=f"'{next(iter(field)).lower()}'"):
+            read(chat | field | {"response": "zinc"})
+
+
+def test_a_field_that_the_prompt_already_holds_and_any_other_passes_through():
+    row = {"prompt": "Neon or zinc?\n(a) neon (b) zinc", "options": ["neon", "zinc"], "question": "Neon or  zinc?"}
+    assert prompt_row(row | {"split": "dev", "context": ""}) == row | {"split": "dev", "context": ""}
+
+
+def rewards(rows, name="exact"):
+    command(reward, reward=name, data=write_rows(Path("in.jsonl"), rows), out="out.jsonl", overwrite=True)
+    return [row["reward"] for row in read_rows(Path("out.jsonl"))]
+
+
+def test_every_way_to_say_that_a_reply_was_cut_off_counts():
+    cut = [{"stop_reason": "model_length"}, {"finish_reason": {"type": "length", "length": 8}}, {"truncated": True}]
+    cut += [{"finishReason": "MAX_TOKENS"}, {"done_reason": "length"}, {"finish_reason": None, "stop_reason": "abort"}]
+    whole = [{"finish_reason": {"type": "stop", "matched": 2}}, {"stop_reason": 128009}, {"stop_reason": "end_turn"}]
+    whole += [{"truncated": False}, {"finish": "stop", "finish_reason": "length"}]
+    assert rewards([{"prompt": "Q", "answer": "7", "response": "7"} | end for end in cut + whole]) == [0] * 6 + [1] * 5
+
+
+def test_an_end_token_is_no_part_of_an_answer():
+    ends = ["<|im_end|>", "<|im_end|>\n<|endoftext|><|endoftext|>", "</s>", " <|eot_id|>", "<end_of_turn>\n"]
+    ends.append("<\uff5cend\u2581of\u2581sentence\uff5c>")
+    assert rewards([{"prompt": "Q", "answer": "Oslo", "response": "Oslo" + end} for end in ends]) == [1] * 6
+    for text in ("<s>old</s>", "<|im_end|> ends a turn"):
+        assert demonstration({"prompt": "Q", "response": text}).answer == text
+    assert demonstration({"prompt": "Q", "response": "Oslo<|im_end|>"}).answer == "Oslo"
+
+
+def test_a_gold_that_is_a_json_number_or_has_aliases_is_met_as_the_file_means_it():
+    cases = [(1e-5, "0.00001"), (2.5, "2.50"), (True, "true"), (2.5, "2.51"), (True, "false"), (2.5, "nan")]
+    rows = [{"prompt": "Q", "answer": gold, "response": text} for gold, text in cases]
+    rows += [{"prompt": "Q", "answer": "UK", "aliases": ["Britain"], "response": text} for text in ("Britain", "Oz")]
+    assert rewards(rows) == [1, 1, 1, 0, 0, 0, 1, 0]
+
+
+def test_a_batch_apis_files_are_matched_by_custom_id():
+    def answered(name, text, finish="stop"):
+        response = {"status_code": 200, "body": completion(text, finish)}
+        return {"id": f"batch_{name}", "custom_id": name, "response": response, "error": None}
+
+    asked = [{"custom_id": name, "body": {"model": "m", "messages": [user(name)]}, "answer": "3"} for name in "abcd"]
+    message = {"role": "assistant", "content": [{"type": "text", "text": "3"}], "stop_reason": "end_turn"}
+    replies = [{"custom_id": "d", "result": {"type": "succeeded", "message": message}}]
+    replies += [answered("c", "3", "length"), answered("b", "4"), answered("a", "3")]
+    flags = {"task": "exact", "data": write_rows(Path("in.jsonl"), asked), "out": "out"}
+    command(evaluation, **flags, responses=write_rows(Path("replies.jsonl"), replies))
+    assert [row["reward"] for row in read_rows(Path("out/rows.jsonl"))] == [1, 0, 0, 1]
+    failed = write_rows(Path("failed.jsonl"), [{"custom_id": "a", "response": None, "error": {"code": "expired"}}])
+    with pytest.raises(UserError, match="the request a failed"):
+        command(evaluation, **flags, responses=failed, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.tsv", 'prompt\tanswer\n"To be?\t1\n2+2\t4\nIs it 12"\t3\n', ['"To be?', "2+2", 'Is it 12"']),
+        ("a.tsv", 'prompt\tanswer\n"Hi" means?\t1\n"Say ""a"""\t2\n', ['"Hi" means?', 'Say "a"']),
+        ("a.tsv", 'prompt\tanswer\n"two\nlines"\t1\n', ["two\nlines"]),
+        ("a.csv", "prompt,answer\na,1\n\ufeffPrompt,Answer\nb,2\n", ["a", "b"]),
+        ("a.csv", "Our questions, March\n\nprompt;answer\na;1\n", ["a"]),
+        ("a.json", '{"version": 2, "data": [{"prompt": "a"}, {"prompt": "b"}]}', ["a", "b"]),
+        ("a.json", '{\n "examples": [\n  {"prompt": "a"}\n ]\n}\n', ["a"]),
+        ("a.jsonl", '{"prompt": "a", "data": [{"prompt": "b"}]}', ["a"]),
+    ],
+)
+def test_files_as_people_save_them_give_their_rows(name, content, prompts):
+    Path(name).write_text(content)
+    assert [row["prompt"] for row in reader.read_rows(name, prompt_row)] == prompts
+
+
+@pytest.mark.parametrize("module", [dpo_tr, reward, switch])
+def test_gold_answers_with_no_reward_are_asked_about_and_nothing_is_downloaded(module, hybrid_folder):
+    data = write_rows(Path("in.jsonl"), [{"prompt": f"{n}", "answer": "1", "response": "1"} for n in range(30)])
+    with pytest.raises(UserError, match="gold 'answer', so which --reward"):
+        command(module, **{} if module is reward else {"model": hybrid_folder}, data=data, out="out")
+
+
+def test_the_default_reward_model_is_announced(capsys):
+    assert default_reward([{"prompt": "Q", "answer": None}]) == "Nexusflow/Athene-RM-8B"
+    assert "16 GB" in capsys.readouterr().out

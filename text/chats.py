@@ -1,4 +1,4 @@
-"""What a row says, in any of the usual layouts: OpenAI's, ShareGPT's, Alpaca's, TRL's and verl's.
+"""What a row says, in any of the usual layouts. fields.py has their names.
 
 Every command reads through here, so no two can disagree about a file. What would change the meaning
 if it were ignored is either honoured or refused by name.
@@ -12,26 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime.log import UserError, require
+from text import fields
+from text.fields import CHATS, PROMPTS, REPLIES, SYSTEMS, THOUGHTS
 from text.rows import Row
 
 Message = dict[str, str]  # role and content
 THINK, END_THINK = "<think>", "</think>"
 MAX_CHARACTERS = 2_000_000  # in a chat, as a tokenizer needs some hundred bytes for each
 
-# The keys that hold each part of a row. The first that has a value counts.
-CHATS = ("messages", "conversations", "conversation", "prompt")
-PROMPTS = ("prompt", "instruction", "question", "problem")
-REPLIES = ("response", "completion", "output")
-THOUGHTS = ("thought", "reasoning_content", "reasoning", "thinking")
-FINISHES = ("finish", "finish_reason", "stop_reason")
-SYSTEMS = ("system", "system_prompt")
-UNSUPPORTED = ("tools", "functions", "tool_calls", "function_call", "images", "continue_final_message")
-# A table holds these as text.
-LISTS = ("messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model")
-NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
-KNOWN = {*CHATS, *PROMPTS, *REPLIES, *THOUGHTS, *FINISHES, *SYSTEMS, *UNSUPPORTED, *LISTS, *NUMBERS}
-KNOWN |= {"id", "answer", "domain", "category", "baseline", "input", "context", "options", "choices", "role", "content"}
+CUT_OFF = re.compile(r"(?i)length|max_?\w*token|limit|context|filter|safety|abort|cancel|error|truncat|incompl|^true$")
+END_TOKEN = re.compile(r"<\W(?:im_end|end|eo[stm]|pad|return)[^<>\s]{0,20}?[|\uff5c]>|<(?:eos|pad|end_of_turn|/s)>")
 
+WRAPPING = ("custom_id", "body", "params", "request", "result")
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "assistant": "assistant"}
 ROLES |= {"gpt": "assistant", "model": "assistant"}
 MARKERS = {THINK: END_THINK, "<thinking>": "</thinking>", "<thought>": "</thought>", "<reasoning>": "</reasoning>"}
@@ -64,22 +56,45 @@ def first_of(row: Row, names: tuple[str, ...]) -> Any:
     return next((row[name] for name in names if row.get(name) is not None), None)
 
 
+def unwrapped(row: Row) -> Row:
+    """The request or the reply inside a row of a batch API's file, or of a server's log."""
+    rest = {name: value for name, value in row.items() if name not in WRAPPING}
+    rest |= {"id": row["custom_id"]} if "custom_id" in row else {}
+    match row:
+        case (
+            {"body": {"messages": _} as sent}
+            | {"params": {"messages": _} as sent}
+            | {"request": {"messages": _} as sent}
+        ):
+            return unwrapped(sent | rest)
+        case {"response": {"body": {"choices": [reply]}} | {"choices": [reply]}}:
+            return rest | {"response": reply.get("message", reply.get("text")), "finish": reply.get("finish_reason")}
+        case {"object": "chat.completion" | "text_completion", "choices": [_] as choices}:  # whose id is the server's
+            return unwrapped(rest | {"id": row.get("custom_id"), "choices": None, "response": {"choices": choices}})
+        case {"result": {"message": {"content": _} as message}}:
+            return rest | {"response": message}
+        case {"custom_id": name, "response": dict() | None} | {"custom_id": name, "result": _}:
+            raise Unusable(f"the request {name} failed, or does not hold exactly one reply: ask it again, or remove it")
+    return row
+
+
 def tidied(row: Row) -> Row:
     """The keys that we know in lower case, and their lists and numbers decoded if a table made them text."""
     result = {}
-    for key, value in row.items():
+    for key, value in unwrapped(row).items():
         name = key.strip().casefold()
-        name = name if name in KNOWN and name not in row else key
-        if isinstance(value, str) and name in (*LISTS, *NUMBERS):
+        name = name if name in fields.KNOWN and name not in row else key
+        if isinstance(value, str) and (name in fields.LISTS or name in fields.NUMBERS):
             with suppress(ValueError, RecursionError):
-                value = json.loads(value) if name in LISTS or re.fullmatch(r"-?\d+", value) else float(value)
+                value = json.loads(value) if name in fields.LISTS or re.fullmatch(r"-?\d+", value) else float(value)
         result[name] = value
     return result
 
 
 def refuse_unsupported(holder: Row) -> None:
-    if name := next((name for name in UNSUPPORTED if holder.get(name)), None):
-        raise Unusable(f"'{name}' is not supported")
+    for name in sorted(fields.UNSUPPORTED & holder.keys()):
+        if holder[name] or (name == "enable_thinking" and holder[name] is False):
+            raise Unusable(f"'{name}' is not supported")
 
 
 def text_and_thought(content: Any) -> tuple[str, str]:
@@ -116,6 +131,16 @@ def split_thought(text: str) -> tuple[str | None, str | None]:
     return thought.strip(), answer.lstrip("\r\n") if closed else None
 
 
+def without_end_tokens(text: str) -> str:
+    """Many programs leave a reply's end token in its text, and then some padding."""
+    end = len(text)
+    for token in reversed(list(END_TOKEN.finditer(text))):
+        if text[token.end() : end].strip() or (token[0] == "</s>" and "<s>" in text):  # that is HTML
+            break
+        end = token.start()
+    return text[:end]
+
+
 def said(reply: Row) -> Said:
     """From an assistant's message. A text `thought`, as we write it, is the whole thought, even if it is empty."""
     text, thought = text_and_thought(reply.get("content"))
@@ -127,7 +152,9 @@ def said(reply: Row) -> Said:
         thoughts, answer = {field.strip()}, text
     if len(thoughts) > 1:
         raise Unusable("a reply holds two different thoughts")
-    cut_off = str(first_of(reply, FINISHES)).strip().lower() in ("length", "max_tokens", "content_filter")
+    ends = [reply["finish"]] if reply.get("finish") else map(reply.get, fields.FINISHES)  # ours is the latest word
+    cut_off = any(CUT_OFF.search(str(end.get("type") if isinstance(end, dict) else end).strip()) for end in ends)
+    answer = answer and without_end_tokens(answer)
     errors = {"cut off": cut_off, "no </think>": answer is None, "empty answer": not (answer or "").strip()}
     return Said("".join(thoughts), answer or "", next((name for name, found in errors.items() if found), None))
 
@@ -144,38 +171,43 @@ def as_message(turn: Any) -> Row:
     return turn | {"role": ROLES[role], "content": first_of(turn, ("content", "value"))}
 
 
-def asked(row: Row) -> list[Any]:
-    """The turns of a row that has no list of messages."""
-    name = next((name for name in PROMPTS if row.get(name) is not None), "")
-    text = row.get(name)
-    found = f"Its '{blank}' is empty or not text" if (blank := name or next(iter(row.keys() & PROMPTS), "")) else ""
-    require(
-        isinstance(text, str) and text.strip(),
-        f"needs text as 'prompt', or a list as 'messages'. {found or 'Found ' + ', '.join(row)}",
-    )
-    extras = [key for key in ("input", "context", "options", "choices") if row.get(key) and name != "prompt"]
-    if name == "instruction" and extras in (["input"], ["context"]):
-        text = f"{text}\n\n{row[extras.pop()]}"
-    extras += [key for key in PROMPTS[2:] if name != "prompt" and row.get(key) not in (None, "", row[name])]
-    require(not extras, f"cannot tell how '{name}' and '{''.join(extras[:1])}' make one prompt: give it as 'prompt'")
-    history = (row.get("history") or []) if name == "instruction" else []
-    require(all(isinstance(pair, list) and len(pair) == 2 for pair in history), "'history' must be a list of pairs")
-    texts = [*(part for pair in history for part in pair), text]
-    return [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(texts)]
+def asked(row: Row) -> tuple[list[Row], set[str]]:
+    """The turns of a row that has no list of messages, and the fields that they took."""
+    name = next((name for name in PROMPTS if row.get(name) is not None), next(iter(row.keys() & PROMPTS), ""))
+    text, found = row.get(name), f"Its '{name}' is empty or not text" if name else f"Found {', '.join(row)}"
+    require(isinstance(text, str) and text.strip(), f"needs text as 'prompt', or a list as 'messages'. {found}")
+    extras = [key for key in ("input", "context") if row.get(key) and name == "instruction"][:1]  # Alpaca and Dolly
+    pairs = row.get("history") or []
+    require(all(isinstance(pair, list) and len(pair) == 2 for pair in pairs), "'history' must be a list of pairs")
+    texts = [*(part for pair in pairs for part in pair), "\n\n".join(str(row[key]) for key in (name, *extras))]
+    chat = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(texts)]
+    return chat, {name, *extras, "history"}
+
+
+def texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts_in(item)]
+    return [] if value is None else [str(value)]
 
 
 def turns(row: Row) -> list[Row]:
-    """All of a tidied row's messages: the system's, the chat's, and a reply that stands beside them."""
+    """All of a tidied row's messages: the system's, and the chat's."""
     refuse_unsupported(row)
-    listed = next((row[name] for name in CHATS if isinstance(row.get(name), list)), None)
-    require(listed or first_of(row, CHATS[:2]) is None, "'messages' must be a list that is not empty, in JSON")
-    chat = [as_message(turn) for turn in listed or asked(row)]
-    if listed and chat[-1]["role"] == "user" and isinstance(row.get("prompt"), str):
+    source = next((name for name in CHATS if isinstance(row.get(name), list)), "")
+    require(row.get(source) or first_of(row, CHATS[:2]) is None, "'messages' must be a list that is not empty, in JSON")
+    listed, used = (row[source], {source}) if row.get(source) else asked(row)
+    chat = list(map(as_message, listed))
+    if "prompt" not in used and chat[-1]["role"] == "user" and isinstance(row.get("prompt"), str):
         require(row["prompt"] == text_and_thought(chat[-1]["content"])[0], "'prompt' and 'messages' disagree: keep one")
     if (system := first_of(row, SYSTEMS)) and chat[0]["role"] == "system":
         require(system == chat[0]["content"], "'system' and the chat's own system turn disagree: keep one")
     elif system:
         chat.insert(0, {"role": "system", "content": system})
+    for name in (name for name in fields.MATERIAL if row.get(name) and name not in used):
+        shown = plain(" ".join(texts_in([turn["content"] for turn in chat])))
+        if not all(plain(text) in shown for text in texts_in(row[name])):
+            main = next(key for key in (*CHATS, *PROMPTS) if key in used)
+            raise Unusable(f"cannot tell how '{main}' and '{name}' make one prompt: join them, or rename '{name}'")
     return chat
 
 
@@ -187,8 +219,9 @@ def reply_beside(row: Row, chat: list[Row]) -> list[Row]:
         require(messages or isinstance(reply, str | None), f"a reply must be text, not {reply!r:.60}")
         chat = [*chat, *map(as_message, messages or [{"role": "assistant", "content": reply}])]
     # Some sets have a `reasoning` column that only says on or off.
-    notes = {name: row[name] for name in (*THOUGHTS, *FINISHES) if isinstance(row.get(name), str)}
+    notes = {name: row[name] for name in THOUGHTS if isinstance(row.get(name), str)}
     notes = {name: text for name, text in notes.items() if name == "thought" or text not in ("on", "off")}
+    notes |= {name: row[name] for name in fields.FINISHES if name in row}
     return [*chat[:-1], notes | {key: value for key, value in chat[-1].items() if value is not None}]
 
 
@@ -206,9 +239,8 @@ def history(chat: list[Row]) -> list[Message]:
         reply = said(turn) if turn["role"] == "assistant" else None
         if reply and reply.error == "no </think>":
             raise Unusable("an earlier reply has no </think>")
-        messages.append(
-            {"role": turn["role"], "content": reply.answer if reply else text_and_thought(turn["content"])[0]}
-        )
+        content = reply.answer if reply else text_and_thought(turn["content"])[0]
+        messages.append({"role": turn["role"], "content": content})
     check_length(*(message["content"] for message in messages))
     return messages
 
@@ -226,7 +258,7 @@ def prompt_row(row: Row) -> Row:
         row["answer"] = verl.get("ground_truth")
     if row.get("messages") == messages or (not messages[1:] and row.get("prompt") == messages[0]["content"]):
         return row
-    used = {*CHATS, *SYSTEMS, *(("instruction", "input", "context", "history") if row.get("instruction") else ())}
+    used = {*CHATS, *SYSTEMS, "history", *(("instruction", "input", "context") if row.get("instruction") else ())}
     ours = {"messages": messages} if messages[1:] or row.get("messages") else {"prompt": messages[0]["content"]}
     return ours | {name: value for name, value in row.items() if name not in used}
 
@@ -235,12 +267,13 @@ def exchange(row: Row) -> tuple[list[Message], Said | None]:
     """A row's prompt, and the reply to learn if it has one: the last that the row does not exclude from training."""
     row = tidied(row)
     chat = reply_beside(row, turns(row))
-    weights = [first_of(turn, ("weight", "train", "training", "loss")) for turn in chat]
+    weights = [first_of(turn, fields.WEIGHTS) for turn in chat]
     require(all(weight in (None, 0, 1) for weight in weights), "a turn's weight must be 0 or 1")
     if chat[-1]["role"] != "assistant":
         return history(chat), None
     learned = [n for n, turn in enumerate(chat) if turn["role"] == "assistant" and weights[n] in (None, 1)]
-    if not learned or ("completion" in row and str(row.get("label")).strip().lower() in ("false", "0", "0.0")):
+    desirable = row.get("kto_tag", row.get("label") if row.keys() & {"completion", "messages"} else None)  # for KTO
+    if not learned or str(desirable).strip().lower() in (("false", "0", "0.0") if "completion" in row else ("false",)):
         raise Unusable("its reply is marked as not to be trained on")
     reply = said(chat[learned[-1]])
     check_length(reply.thought, reply.answer)
@@ -253,9 +286,7 @@ def demonstration(row: Row) -> Demonstration:
         row["response"] = row["answer"] if row["answer"] is None else str(row["answer"])
     messages, reply = exchange(row)
     if not reply:
-        raise UserError(
-            f"a chat must end with the assistant's reply, or have a 'response' beside it. Found {', '.join(row)}"
-        )
+        raise UserError(f"needs the assistant's reply, in its chat or as 'response'. Found {', '.join(row)}")
     require(not reply.error, f"the reply cannot be learned: {reply.error}")
     return Demonstration(messages, reply.thought, reply.answer)
 

@@ -28,7 +28,7 @@ class Server:
     url: str | None = None
     """An OpenAI-compatible server, such as https://api.openai.com/v1 or http://localhost:8000/v1."""
     key_variable: str | None = None
-    """The environment variable that holds its key. Default: OPENAI_API_KEY for OpenAI and this machine, else none."""
+    """The environment variable that holds its key. Default: OPENAI_API_KEY for OpenAI, and else none."""
     request: str = "{}"
     """A JSON object of fields to add to each request. A null removes one of ours."""
     workers: int = 16
@@ -39,7 +39,8 @@ class Server:
         address = re.match(r"(?i)https?://(?:[^/@?#\\]*@)?([\w.-]+|\[[\da-f:]+\])(:\d+)?(/|$)", str(self.url))
         require(address, "--url must look like http://HOST:PORT/v1")
         host = address[1].lower() if address else ""
-        name = self.key_variable or ("OPENAI_API_KEY" if host in (OPENAI, "localhost", "127.0.0.1", "[::1]") else "")
+        name = self.key_variable or ("OPENAI_API_KEY" if host == OPENAI else "")
+        require(host != OPENAI or str(self.url).lower().startswith("https"), "OpenAI's key is sent only over https")
         key = os.environ.get(name, "").strip()
         require(key or not (self.key_variable or host == OPENAI), f"the server needs a key in {name}")
         require(key.isascii() and key.isprintable(), f"{name} does not hold a key")
@@ -99,6 +100,8 @@ class Client:
         self.openai = optional_import("openai", "a server")
         self.key = server.key()
         self.api = self.openai.OpenAI(base_url=server.url, api_key=self.key, max_retries=RETRIES, timeout=3600)
+        if self.api.base_url.host != OPENAI:  # the client takes these from the environment
+            self.api.organization = self.api.project = None
 
     def body(self, **fields: object) -> Row:
         fields = {"model": self.model} | fields | self.fields

@@ -1,23 +1,13 @@
 """Replies that exist already, ours or another program's: what they say, and which prompt each one answers."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from runtime.log import require
-from text.chats import (
-    CHATS,
-    PROMPTS,
-    THOUGHTS,
-    check_length,
-    conversation,
-    first_of,
-    plain,
-    reply_beside,
-    said,
-    tidied,
-    turns,
-)
+from text.chats import check_length, conversation, first_of, plain, reply_beside, said, tidied, turns
+from text.fields import CHATS, PROMPTS, THOUGHTS
 from text.rows import Row, grouped, read_rows, whole
 
 KEPT = ("sample", "think_logit", "p_think", "thought_tokens", "opening_tokens", "asked", "budgeted", "dpo_round")
@@ -47,6 +37,11 @@ def without_thought(row: Row) -> Row:
     reply = reply_fields(row)
     seen = row | {name: reply[name] for name in ("response", "mode", "finish", "format_error")}
     return {name: value for name, value in seen.items() if name not in THOUGHTS}
+
+
+def tied(values: list[float]) -> list[float]:
+    """With those made equal that differ only by rounding, as 0.1 + 0.2 and 0.3 do."""
+    return [next(first for first in values if math.isclose(first, own, rel_tol=1e-6, abs_tol=1e-12)) for own in values]
 
 
 def penalised(replies: list[Row]) -> list[float]:

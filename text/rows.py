@@ -12,6 +12,7 @@ from typing import IO, Any, NoReturn, TypeVar
 
 from runtime.files import replacing
 from runtime.log import UserError, require
+from text.fields import KNOWN
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -19,20 +20,26 @@ NEXT = object()
 
 MAX_LINE = 512 << 20  # characters; those of LiveCodeBench are very long
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+WRAPPERS = ("data", "rows", "examples", "items", "records", "instances")  # as in {"data": [...]}
 UNREAD = {b"PK\3\4": "a workbook or a zip file", b"\xff\xfe": "UTF-16 text", b"\xfe\xff": "UTF-16 text"}
 
 
 def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if is_array := first and line.lstrip().startswith("["):
-            line += file.read(MAX_LINE + 1 - len(line))
+        if first and line.strip() and (line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ","))):
+            line += file.read(MAX_LINE + 1 - len(line))  # the whole file is one JSON value
         yield f"line {number}", NEXT
         require(len(line) <= MAX_LINE, f"a line or a JSON array may hold at most {MAX_LINE >> 20} MiB")
         if text := line.strip("\ufeff \t\n"):  # files that were joined have a byte-order mark each
+            value = parse_json(text)
+            if first and isinstance(value, dict) and not KNOWN & set(map(str.casefold, value)):
+                value = next((value[name] for name in WRAPPERS if isinstance(value.get(name), list)), value)
+            if first and isinstance(value, list):
+                yield from ((f"item {item}", row) for item, row in enumerate(value, 1))
+            else:
+                yield f"line {number}", value
             first = False
-            for item, row in enumerate(parse_json(text) if is_array else [parse_json(text)], 1):
-                yield f"item {item}" if is_array else f"line {number}", row
 
 
 def placed_rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -48,9 +55,8 @@ def placed_rows(path: Path) -> Iterator[tuple[str, Any]]:
             return
         from text import tables
 
-        for number, row in enumerate(
-            tables.csv_rows(text, separator, MAX_LINE) if separator else tables.parquet_rows(file), 1
-        ):
+        rows = tables.csv_rows(text, separator, MAX_LINE) if separator else tables.parquet_rows(file)
+        for number, row in enumerate(rows, 1):
             yield f"data row {number}", row
             yield f"data row {number + 1}", NEXT
 

@@ -22,7 +22,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Literal, NoReturn
 
-import jinja2.sandbox
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
 from runtime.log import UserError, require
@@ -37,7 +38,7 @@ TEMPLATE = Path(__file__).with_name("template.jinja").read_text()
 FORCE = "{%% if add_generation_prompt and force_thinking and enable_thinking is not false %%}{{ %s }}{%% endif %%}"
 
 # Strings that no user can type. MARK precedes a real control token; BREAK splits a typed one.
-MARK, BREAK = f"\x00{uuid.uuid4().hex}", f"\x01{uuid.uuid4().hex}"
+MARK, BREAK = f"\x00{uuid.uuid4().hex}", f"x{uuid.uuid4().hex}x"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,16 @@ class Switch:
         return {"think": self.think, "direct": self.direct, "auto": []}[mode]
 
 
+class Generation(jinja2.ext.Extension):
+    """transformers' {% generation %}, which only marks the assistant's text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 class Chat:
     def __init__(
         self,
@@ -80,6 +91,7 @@ class Chat:
     ) -> None:
         self.tokenizer, self.template, self.stop_ids = tokenizer, template, stop_ids
         self.folder = folder  # where its files are, if it is just as it was read
+        self.now = datetime.now()  # for a template that prints the date. A run sets it to when it began
         self.names = names  # bos_token, eos_token and so on, which a template may use
         self.think_id, self.end_think_id = tokenizer.token_to_id(THINK), tokenizer.token_to_id(END_THINK)
         first_ids: list[int] = tokenizer.encode("").ids[:1]
@@ -113,7 +125,9 @@ class Chat:
         # Not special, as in Qwen3, so that servers which skip special tokens still show the tags.
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in (THINK, END_THINK)])
         stop_ids = list(dict.fromkeys([tokenizer.token_to_id(END), *self.stop_ids]))
-        return Chat(tokenizer, template, self.names | {"eos_token": END}, stop_ids)
+        chat = Chat(tokenizer, template, self.names | {"eos_token": END}, stop_ids)
+        chat.now = self.now
+        return chat
 
     def exported_template(self) -> str | None:
         """With `force_thinking`, where some text can force a thought. A model that chooses needs a way to be told."""
@@ -136,19 +150,17 @@ class Chat:
     @cached_property
     def _jinja(self) -> jinja2.Template:
         require(self.template, "this model has no chat template: sft.py gives it one")
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        helpers = {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
-        # transformers' {% generation %} only marks text, so a condition that always holds can stand for it.
-        source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", str(self.template))
-        return sandbox.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source), self.names | helpers)
+        extensions = [Generation, jinja2.ext.loopcontrols]
+        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+        return sandbox.from_string(str(self.template), self.names | {"raise_exception": raise_exception})
 
     def _text(self, messages: list[Message], **options: bool) -> str:
         """Messages through the model's template. Typed tags are hidden from it, then put back as text."""
         hidden = [m | {"content": self._control.sub(lambda tag: BREAK.join(tag[0]), m["content"])} for m in messages]
         try:
-            text = self._jinja.render(messages=hidden, **options)
+            usual = {"tools": None, "documents": None, "add_generation_prompt": False}  # as in transformers
+            text = self._jinja.render(usual | options, messages=hidden, strftime_now=self.now.strftime)
         except Exception as error:  # a template can raise anything
             raise UserError(f"the model's chat template failed: {error}") from error
         return self._control.sub(lambda tag: self._marked.get(tag[0], tag[0]), text).replace(BREAK, "")

@@ -31,7 +31,7 @@ def checksums(folder: Path) -> str:
 
 def tokenize(data: str, checksum: str, chat: Chat, cache: Path) -> Path:
     """The folder that holds the ids of this file, which has that checksum. It is made unless the cache has it whole."""
-    code = code_of(Path(__file__))
+    code = code_of(Path(__file__)), "strftime_now" in str(chat.template) and chat.now.date()
     folder = cache / fingerprint(checksum, chat.tokenizer.to_str(), chat.template, chat.names, chat.stop_ids, code)
     with FileLock(folder.with_suffix(".lock")):  # the runs of a sweep may share one cache
         if not ((folder / "checksums").exists() and (folder / "checksums").read_bytes() == checksums(folder).encode()):

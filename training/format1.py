@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graders import parts
+from graders import ATHENE, parts
 from runtime import journal
 from runtime.files import digest, fingerprint, write_text
 from runtime.log import require
@@ -31,15 +31,17 @@ def record(run: Any) -> Record:
     def unchanged(name: str, file: Path, key: str) -> bool:
         if key in old and file.is_file():
             return old[key] == digest(file)
-        return Path(old.get(name, "")).resolve() == Path(getattr(config, name, "")).resolve()
+        return Path(old.get(name, "")).resolve() == Path(config.model if name == "model" else reward).resolve()
 
-    model, function = Path(config.model), Path(parts(getattr(config, "reward", ""))[-1].rpartition(":")[0])
+    reward = getattr(config, "reward", "")
+    reward = ATHENE if reward is None else reward
+    model, function = Path(config.model), Path(parts(reward)[-1].rpartition(":")[0])
     run_folder = model.parent if model.name == "model" else model
     same = {
         "data": old["data_sha256"] == run.identity["data"],
         "model": unchanged("model", run_folder / "config.json", "model_config_sha256"),
         "reward": unchanged("reward", function, "reward_sha256")
-        and old.get("reward", "").partition(".py:")[2] == getattr(config, "reward", "").partition(".py:")[2],
+        and old.get("reward", "").partition(".py:")[2] == reward.partition(".py:")[2],
     }
     identity |= {name: run.identity[name] if same.get(name, True) else None for name in run.inputs}
     whole = (run.folder / "model").exists()

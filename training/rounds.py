@@ -6,13 +6,14 @@ grpo.py shows the shortest loop that uses it. A rerun repeats none of the replie
 import math
 import random
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
 
-from graders import gradable
+from graders import default_reward, gradable
 from model import LanguageModel
 from ops.packing import Example
 from reward import identify_reward, load_reward, score
@@ -36,7 +37,7 @@ T = TypeVar("T")
 SHOWN = ("round", "think_rate", "p_think", "reward", "mixed_share", "think_win_share", "break_even_alpha", "loss", "kl")
 
 
-def training_row(reward: str, row: Row) -> Row:
+def training_row(reward: str | None, row: Row) -> Row:
     row = gradable(reward, row)
     alpha = row.get("alpha")
     require(alpha is None or (type(alpha) in (int, float) and math.isfinite(alpha)), "'alpha' must be a number")
@@ -49,6 +50,7 @@ class Rounds:
     def __init__(self, config: Online, script: str, name: str) -> None:
         """`script` is the trainer's own file, and `name` that of its default folder. No model is loaded yet."""
         rows = list(read_rows(config.data, partial(training_row, config.reward)))
+        self.reward_name = config.reward or default_reward(rows)
         self.held_out_rows = list(read_rows(config.held_out, prompt_row)) if config.held_out else []
         tests = Tests(self.held_out_rows)
         leaks = [bool(tests.runs) and tests.holds(row) and not is_shared(row) for row in rows]
@@ -59,7 +61,8 @@ class Rounds:
 
         def identify() -> Run:
             inputs: Row = {"data": digest(config.data), "model": checkpoint.identify(config.model)}
-            inputs |= {"reward": identify_reward(config.reward), "held_out": fingerprint(leaks) if any(leaks) else None}
+            inputs["reward"] = identify_reward(self.reward_name)
+            inputs["held_out"] = fingerprint(leaks) if any(leaks) else None
             return Run(config, script, name, inputs)
 
         self.run, self.balanced = ranks.once(identify), config.balanced
@@ -68,13 +71,13 @@ class Rounds:
 
     def load(self) -> checkpoint.Checkpoint:
         """The starting model."""
-        config, self.source = self.config, checkpoint.read(self.config.model)
+        config, self.source = self.config, checkpoint.read(self.config.model, self.run.began())
         self.chat, context = self.source.chat, self.source.config.context
         require(self.chat.switch or not self.balanced, "--balanced needs a hybrid model, whose template has a switch")
         self.prompts = encode_prompts(self.rows, self.chat, context, "auto", config.data)
         held_out = encode_prompts(self.held_out_rows, self.chat, context, "auto", config.held_out)
         self.held_out = random.Random(config.seed).sample(held_out, min(len(held_out), config.held_out_size))
-        self.reward = load_reward(config.reward, self.run.dtype)
+        self.reward = load_reward(self.reward_name, self.run.dtype, self.chat.now)
         self.sampler = Sampler(self.source, self.run.dtype, config.compile)
         return self.source
 
@@ -105,7 +108,10 @@ class Rounds:
         return {ids: fmean(penalised(rows[n * half : (n + 1) * half])) for n, ids in enumerate(used)}
 
     def remaining(self) -> range:
-        return range(self.run.position.get("round", 1), self.config.rounds + 1)
+        config, left = self.config, range(self.run.position.get("round", 1), self.config.rounds + 1)
+        replies = len(left) * config.prompts_per_round * config.k
+        say(f"{len(left)} rounds will sample {replies:,} replies, of up to {config.max_new_tokens:,} tokens each.")
+        return left
 
     def save_held_out(self, after: int) -> None:
         """Replies after this many rounds. eval.py grades them, so no judge enters the training loop."""
@@ -168,7 +174,8 @@ class Rounds:
         sampled = sum(reply.row["tokens"] for reply in replies)
         pace: Row = speed.round_rates(self.source.config, run.dtype, seconds, sampled, trained)
         pace = dict.fromkeys(pace) if self.resumed else pace  # part of the work was not timed
-        say(describe({name: row.get(name) for name in SHOWN}) + "\n    " + describe(pace))
+        left = pace["seconds"] and timedelta(seconds=int(pace["seconds"] * (self.config.rounds - round)))
+        say(describe({name: row.get(name) for name in SHOWN}) + "\n    " + describe(pace | {"time_left": left}))
         if not updates:
             say(f"No updates: every prompt's replies tied or were malformed. {describe(metrics.rates(replies))}")
         if damage := ranks.once(lambda: metrics.damage(replies, run.folder / "metrics.jsonl")):

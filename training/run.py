@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from model import LanguageModel
+from ops.shards import gather
 from runtime import journal, ranks
 from runtime.device import precision
 from runtime.files import remove, replacing, write_text
@@ -19,11 +20,11 @@ from runtime.log import Stopped, is_main, optional_import, say
 from runtime.outputs import ADVICE, FORMAT, Output, Record
 from text.rows import Row
 from training import format1, sharding, state
-from weights import export
+from weights import export, lora
 from weights.card import card
 from weights.checkpoint import Checkpoint
 
-NAMES = ("config.json", "model", "resume", "metrics.jsonl", "samples", "held-out", "tensorboard")
+NAMES = ("config.json", "model", "adapter", "resume", "metrics.jsonl", "samples", "held-out", "tensorboard")
 
 
 def default_folder(preset: str | None, model: str, seed: int = 0) -> Path:
@@ -183,7 +184,7 @@ class Run(Output):
     def save_model(self, name: str) -> None:
         """The folder appears whole. One that is there already gets the name of its round, or is moved aside."""
         trained = replace(self.source, weights=sharding.weights_to_save(self.model, self.source))
-        generation = export.sampling_defaults(getattr(self.config, "temperature", 0.7))
+        generation = export.generation_settings(self.source, getattr(self.config, "temperature", 0.7))
 
         def write() -> None:
             with replacing(self.folder / name) as draft:
@@ -200,11 +201,24 @@ class Run(Output):
 
         ranks.once(write)
 
+    def save_adapter(self) -> None:
+        """Exactly what was trained, which the merged model holds only as well as its dtype can."""
+        tensors = {name: gather(tensor.detach()).cpu() for name, tensor in state.trained(self.model).items()}
+
+        def write() -> None:
+            with replacing(self.folder / "adapter") as draft:
+                export.write_adapter(draft, self.source, tensors, lora.ALPHA)
+                self.set_aside(self.existing(["adapter"]))
+
+        ranks.once(write)
+
     def finish(self) -> None:
         if self.rounds:  # so that a higher --rounds can go on from here
             self.save_state()
         self.saver.wait()
         self.save_model("model")
+        if self.config.lora:
+            self.save_adapter()
         done = replace(self.read_record(), files=["model"], complete=True, rounds=self.rounds)
         ranks.once(lambda: self.write_record(done))
         if not self.rounds:  # SFT's schedule cannot be lengthened, so its state is of no more use

@@ -14,7 +14,7 @@ class Training(Preset, Writing, Computing):
     micro_batch_tokens: int = 16384
     """Tokens in one forward pass on one rank; a longer example or pair runs alone. It sets the memory use."""
     lora: int = 0
-    """Train adapters of this rank, such as 16, and leave the weights frozen. The saved model has them merged in."""
+    """Train adapters of this rank, such as 16, over frozen weights. They are saved, and merged into the model too."""
     activation_checkpointing: bool = True
     """Recompute each block in the backward pass, to save memory."""
     save_every: float = 900
@@ -38,8 +38,9 @@ class Online(Training, Sampling):
     """The hybrid model to start from: an SFT run's folder, a Hugging Face folder or a hub id."""
     data: str
     """A prompts file."""
-    reward: str = "Nexusflow/Athene-RM-8B"
-    """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL."""
+    reward: str | None = None
+    """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL.
+    Default, if no row has a gold answer: the paper's reward model, Nexusflow/Athene-RM-8B."""
     k: int = 4
     """Replies sampled for each prompt."""
     balanced: bool = False

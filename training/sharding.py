@@ -103,7 +103,7 @@ def whole_weight(model: LanguageModel, name: str, dtype: torch.dtype, original: 
     parameter, (path, _, kind) = model.get_parameter(name), name.rpartition(".")
     weight = gather(parameter.detach().to(dtype)) if parameter.requires_grad or original is None else original
     layer = model.get_submodule(path)
-    return (layer.merged(weight) if isinstance(layer, lora.Adapted) and kind == "weight" else weight).to(dtype)
+    return layer.merged(weight, dtype) if isinstance(layer, lora.Adapted) and kind == "weight" else weight.to(dtype)
 
 
 def copy_weights(policy: LanguageModel, sampler: Sampler) -> None:
@@ -112,8 +112,9 @@ def copy_weights(policy: LanguageModel, sampler: Sampler) -> None:
 
 def weights_to_save(model: LanguageModel, source: checkpoint.Checkpoint) -> dict[str, Tensor]:
     """The whole model in host memory, on rank 0 alone. All ranks call this."""
-    # Rounding to bf16 would erase much of a short run's small updates, so weights from a CPU stay fp32.
-    dtype = source.weights[checkpoint.EMBEDDING].dtype if device().type == "cuda" else torch.float32
+    # Rounding to bf16 would erase much of a short run's small updates, so a CPU's trained weights stay fp32.
+    adapted = any(isinstance(layer, lora.Adapted) for layer in model.modules())
+    dtype = source.weights[checkpoint.EMBEDDING].dtype if adapted or device().type == "cuda" else torch.float32
     weights = {}
     for name in (name for name, _ in model.named_parameters() if ".lora_" not in name):
         tensor = whole_weight(model, name, dtype, source.weights.get(name))

@@ -23,7 +23,7 @@ FIXED: Json = {
 
 
 def version_4(settings: Json) -> Json:
-    settings = {key: value for key, value in settings.items() if key not in ("dtype", "transformers_version")}
+    settings = {key: value for key, value in settings.items() if key != "dtype"}
     if "num_local_experts" in settings:
         settings["num_experts"] = settings.pop("num_local_experts")
     rope = (settings.pop("rope_parameters", None) or {}) | (settings.get("rope_scaling") or {})

@@ -8,8 +8,9 @@ for each expert, as on the hub. Only a model stacks them.
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -32,6 +33,7 @@ Module = TypeVar("Module", bound=nn.Module)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+SIDE_FILES = ("*.txt", "*.md", "*.model", "*.tiktoken", "*.py", "*.yaml", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # what each holds of an expert
 
 
@@ -42,6 +44,7 @@ class Checkpoint:
     chat: Chat
     weights: dict[str, Tensor]
     has_new_rows: bool = False  # in the embedding, for control tokens that it has yet to learn
+    folder: Path | None = None  # that it was read from
 
     @property
     def config(self) -> ModelConfig:
@@ -79,14 +82,19 @@ def fetch(name: str) -> Path:
         for file in weight_files(folder):
             cause = "the download is incomplete, or the weights are pickled, which we never read"
             require((folder / file).is_file(), f"no {file}: {cause}")
+        if not Path(name).expanduser().is_dir():  # an export keeps these, but none is needed to run the model
+            with suppress(UserError):
+                download(name, SIDE_FILES)
         return folder
 
 
-def read(name: str) -> Checkpoint:
+def read(name: str, now: datetime | None = None) -> Checkpoint:
+    """`now` is the time that its template sees."""
     folder = fetch(name)
     with naming(name):
         settings = version_4(read_json(folder / "config.json"))
         config, chat = model_config(settings), read_chat(folder, settings)
+        chat.now = now or chat.now
         require(chat.vocab_size <= config.vocab_size, "the tokenizer has more tokens than the model has rows")
         weights = {key: tensor for file in weight_files(folder) for key, tensor in load_file(folder / file).items()}
     if config.tie_word_embeddings and HEAD in weights:  # transformers ties only a head that has no weights of its own
@@ -95,7 +103,7 @@ def read(name: str) -> Checkpoint:
         else:
             settings["tie_word_embeddings"] = False
     weights = {key: value for key, value in weights.items() if "rotary_emb" not in key}
-    return Checkpoint(name, settings, chat, per_expert(weights))
+    return Checkpoint(name, settings, chat, per_expert(weights), folder=folder)
 
 
 def digests(name: str) -> dict[str, str]:
@@ -177,8 +185,9 @@ def read_chat(folder: Path, settings: Json) -> Chat:
             tokenizer.add_tokens([AddedToken(**token)])
         require(tokenizer.token_to_id(token["content"]) == id, f"the tokenizer's files disagree on {token['content']}")
 
-    names = {key: extras[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if extras.get(key)}
-    names = {key: token["content"] if isinstance(token, dict) else token for key, token in names.items()}
+    named = extras | (extras["extra_special_tokens"] if isinstance(extras.get("extra_special_tokens"), dict) else {})
+    texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in named.items()}
+    names = {key: text for key, text in texts.items() if key.endswith("_token") and text and isinstance(text, str)}
     stop_ids = [tokenizer.token_to_id(names.get("eos_token", "")), *configured_stops(folder, settings)]
 
     template = extras.get("chat_template")

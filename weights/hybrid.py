@@ -68,4 +68,5 @@ def with_switch(base: Checkpoint, form: str = "auto") -> Checkpoint:
             cosines = (F.normalize(old) @ F.normalize(old).T).triu(1)
             say(f"In {name} their old rows had norms {norms}, and cosines up to {cosines.max():.3f}.")
         weights[name][ids] = weights[name][[sources[token][0] for token in fresh]]
-    return Checkpoint(base.name, base.settings | {"vocab_size": vocab_size}, chat, weights, has_new_rows=True)
+    settings = base.settings | {"vocab_size": vocab_size}
+    return replace(base, settings=settings, chat=chat, weights=weights, has_new_rows=True)

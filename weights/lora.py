@@ -15,9 +15,10 @@ ALPHA = 32  # the scale is ALPHA / rank, so that one learning rate suits every r
 
 
 class Adapted(Linear):
-    def __init__(self, base: Linear, rank: int) -> None:
+    def __init__(self, base: Linear, rank: int, seed: int) -> None:
         super().__init__(base.in_features, base.out_features)
         self.weight, self.bias, self.scale, self.enabled = base.weight, base.bias, ALPHA / rank, True
+        self.seed = seed  # of the rounding, when it is merged
         self.lora_a = nn.Parameter(torch.empty(rank, base.in_features))
         self.lora_b = nn.Parameter(torch.empty(base.out_features, rank))
 
@@ -25,19 +26,29 @@ class Adapted(Linear):
         y = super().forward(x)
         return torch.addmm(y, F.linear(x, self.lora_a), self.lora_b.T, alpha=self.scale) if self.enabled else y
 
-    def merged(self, weight: Tensor) -> Tensor:
-        """The whole `weight` with the adapter added, in fp32. All ranks call this."""
+    def merged(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """The whole `weight` with the adapter added. All ranks call this."""
         b, a = gather(self.lora_b), gather(self.lora_a)
-        return torch.addmm(weight.to(a), b, a, alpha=self.scale)
+        return rounded_at_random(torch.addmm(weight.to(a), b, a, alpha=self.scale), dtype, self.seed)
+
+
+def rounded_at_random(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Up or down, so as to be right on average. The nearest bf16 value would lose any small update whole."""
+    near = exact.to(dtype)
+    if dtype == exact.dtype:
+        return near
+    far = near.nextafter(torch.where(exact > near, torch.inf, -torch.inf).to(dtype))
+    luck = torch.rand(exact.shape, device=exact.device, generator=torch.Generator(exact.device).manual_seed(seed))
+    return far.where(luck < (exact - near) / (far.float() - near), near)
 
 
 def adapt(model: LanguageModel, rank: int, seed: int) -> dict[str, Tensor]:
     """Give an adapter to each block's attention and dense MLP. Returns the adapters' first values, by name."""
-    generator, starts = torch.Generator().manual_seed(seed), {}
+    generator, starts = torch.Generator().manual_seed(seed), dict[str, Tensor]()
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear) and name.endswith("_proj"):
             with torch.device("meta"):
-                model.set_submodule(name, Adapted(layer, rank))
+                model.set_submodule(name, Adapted(layer, rank, len(starts)))
             bound = layer.in_features**-0.5
             starts[f"{name}.lora_a"] = torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=generator)
             starts[f"{name}.lora_b"] = torch.zeros(layer.out_features, rank)

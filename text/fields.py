@@ -1,0 +1,28 @@
+"""The names in a row that carry a meaning, in the layouts of OpenAI, Anthropic, ShareGPT, Alpaca, TRL, verl,
+LLaMA-Factory and ms-swift. Each is either honoured or refused by name. Any other field passes through.
+"""
+
+# These are honoured. Within a line, the first that has a value counts.
+CHATS = ("messages", "conversations", "conversation", "prompt")
+PROMPTS = ("prompt", "instruction", "question", "problem", "query")
+SYSTEMS = ("system", "system_prompt")
+REPLIES = ("response", "completion", "output")
+THOUGHTS = ("thought", "reasoning_content", "reasoning", "thinking")
+FINISHES = ("finish", "finish_reason", "stop_reason", "done_reason", "finishreason", "truncated")
+WEIGHTS = ("weight", "train", "training", "loss", "loss_mask", "loss_scale")  # of a turn
+ALIASES = ("aliases", "answer_aliases", "answers")  # further right answers, beside `answer`
+
+# These are part of the question. They are refused unless their text is in the prompt already.
+MATERIAL = ("input", "context", "contexts", "passage", "options", "choices", "instructions", "history", *PROMPTS[1:])
+# These are always refused.
+UNSUPPORTED = {"tools", "functions", "tool_calls", "function_call", "documents", "response_format", "refusal"}
+UNSUPPORTED |= {"image", "images", "video", "videos", "audio", "audios"}
+UNSUPPORTED |= {"chat_template", "chat_template_kwargs", "enable_thinking", "continue_final_message"}
+
+# A table holds these as text.
+LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
+LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts"}
+NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
+
+KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *UNSUPPORTED, *LISTS, *NUMBERS}
+KNOWN |= {"id", "answer", "domain", "category", "baseline", "role", "content"}
