@@ -170,7 +170,8 @@ def main(config: Config) -> None:
         return
     is_toy = config.model == "random"
     base = toy.random_checkpoint(config.seed) if is_toy else checkpoint.read(config.model, run.began())
-    require(base.config.num_experts or not config.router_aux_loss_coef, "--router-aux-loss-coef needs experts")
+    if config.router_aux_loss_coef:
+        require(base.config.num_experts, "--router-aux-loss-coef needs a model with experts")
     source, cache = with_switch(base, run.identity["switch"]), Path(config.cache or run.folder / "tokens")
     tokens = ranks.once(lambda: tokenize(config.data, run.identity["data"], source.chat, cache))
     train(source, Corpus(tokens, 0 if config.learn_switch else source.chat.switch_position + 1), run, config)

@@ -86,7 +86,7 @@ def test_balanced_training_moves_the_log_odds_by_the_closed_form(p, alpha, beta,
 
 def test_a_dry_run_forecasts_each_domain_and_writes_nothing(scripted, tmp_path, capsys):
     command(dpo_tr, model=scripted, **contest(tmp_path, {"easy": 0.3, "hard": 0.9}), dry_run=True)
-    easy, hard, whole, _ = capsys.readouterr().out.splitlines()
+    _, easy, hard, whole, _ = capsys.readouterr().out.splitlines()
     assert re.match(r"easy: .*think_win_share 0.3  break_even_alpha -0.8473 .* thinks less$", easy)
     assert re.match(r"hard: .*break_even_alpha 2.197  share_needed 0.7858 .* thinks more \(within noise\)$", hard)
     assert whole.startswith("all: mixed_pairs 20") and not (tmp_path / "run").exists()

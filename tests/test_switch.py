@@ -345,7 +345,12 @@ def test_on_real_weights_unfamiliar_prompts_think_and_familiar_ones_follow_their
 def test_a_mixture_of_experts_is_refused_before_any_sampling(trained, tmp_path):
     experts = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     with pytest.raises(UserError, match="mixture of experts"):
-        run(tmp_path / "out", model=save_hybrid(tmp_path, **experts), data=trained / "data/prompts.jsonl")
+        run(
+            tmp_path / "out",
+            model=save_hybrid(tmp_path, **experts),
+            reward="exact",
+            data=trained / "data/prompts.jsonl",
+        )
     assert not (tmp_path / "out").exists()
 
 

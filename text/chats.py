@@ -286,7 +286,7 @@ def demonstration(row: Row) -> Demonstration:
         row["response"] = row["answer"] if row["answer"] is None else str(row["answer"])
     messages, reply = exchange(row)
     if not reply:
-        raise UserError(f"needs the assistant's reply, in its chat or as 'response'. Found {', '.join(row)}")
+        raise UserError(f"a chat must end with the assistant's reply, or have a 'response'. Found {', '.join(row)}")
     require(not reply.error, f"the reply cannot be learned: {reply.error}")
     return Demonstration(messages, reply.thought, reply.answer)
 
