@@ -11,7 +11,6 @@ the cache runs out of pages, the youngest sequence gives its own back and is rec
 
 import gc
 import math
-import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -39,7 +38,7 @@ from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
 from text.chats import END_THINK, Message, prompt_row
 from text.dial import Dial
-from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups
+from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups, started
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 from weights.frozen import PREFILL_TOKENS, FrozenModel, cache_for, compile_blocks
@@ -103,10 +102,7 @@ class Sampler:
         return [s.prompt.row | {"sample": n % sampling.k} | s.fields(self.chat) for n, s in enumerate(sequences)]
 
     def start(self, prompt: Prompt, key: str, settings: Sampling) -> Sequence:
-        limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, self.config.context)
-        forced = self.chat.switch.shared if self.chat.switch and prompt.choice else prompt.opening
-        rng, closing = random.Random(f"{settings.seed} {key}"), closing_places(prompt, self.chat, settings.think_budget)
-        return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), closing.start)
+        return started(prompt, key, settings, self.chat, self.config.context)
 
 
 def load(model: str, dtype: str = "auto") -> Sampler:

@@ -9,56 +9,77 @@ Check: nothing else may change, so each mode's replies are as they were. Any eng
 """
 
 import math
-import random
+import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from graders import default_reward, gradable
+from report import judging
 from reward import identify_reward, load_reward, score
-from routing import check, probe, replies, states, tradeoff
-from routing.block import LastBlock
-from routing.labels import Labels, labelled
-from routing.neurons import fit_guard, fit_neurons
-from routing.probe import Probe, Ridge, Router
-from routing.states import Reading, States
+from routing import check, probe, replies, requests, rewards, tradeoff
+from routing.labels import FEWEST, Labels, labelled
+from routing.neurons import fit_neurons
+from routing.original import Original, require_editable
+from routing.probe import Ridge, Router
+from routing.server import Served
+from routing.states import Reading
 from runtime import flags, ranks
 from runtime.device import now
 from runtime.files import digest
-from runtime.log import UserError, require, say
+from runtime.log import UserError, optional_import, require, say
 from runtime.outputs import Output
 from runtime.settings import Preset, Sampling, Writing
-from sample import Sampler
-from text.prompts import encode_prompts
-from text.replies import text_of
+from sample import Sampler, sample
+from text.client import Server
 from text.rows import Row, read_rows, without_hidden_tests, write_rows
 from weights import checkpoint, export
-from weights.card import card
-from weights.checkpoint import Checkpoint
+from weights.architecture import is_ours, text_part
+from weights.card import adapter_card, card
+
+POINT = ("keep", "think_rate", "price")  # the flags that choose a point on the curve
+SCORING = ("reward", "judge", "judge_url", "judge_key_variable")  # and those that leave the replies as they are
+TRIAL = 24  # prompts of a dry run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Preset, Writing, Sampling):
-    """Write OUT/model, with the replies that it was fitted to and a report on the trade-off."""
+class Config(Preset, Writing, Server, Sampling):
+    """Write OUT/model and OUT/adapter, with the replies that they were fitted to and a report on the trade-off."""
 
     model: str
-    """A dense hybrid model: a Hugging Face folder, a hub id or a training run's folder."""
+    """A hybrid model: a Hugging Face folder, a hub id or a training run's folder."""
     data: str | None = None
-    """A prompts file."""
+    """A prompts file, or a log of requests. Rows that cannot be used are counted and skipped."""
     reward: str | None = None
     """A reward model, exact, math, ifeval, code, choice, file.py:function, or a mix such as math,code,MODEL.
+    With no gold answers, agree or judge compare each direct reply with the thinking one.
     Default: the scores in --samples, or if no row has a gold answer, Nexusflow/Athene-RM-8B."""
+    url: str | None = None
+    """Sample from a server of the same model, such as http://localhost:8000/v1. No GPU is then used here,
+    unless CUDA_VISIBLE_DEVICES names one."""
+    served_name: str | None = None
+    """The model's name on that server. Default: the first that it lists."""
+    judge: str | None = None
+    """For --reward judge, a model's name at --judge-url."""
+    judge_url: str | None = None
+    """The judge's server. Default: --url."""
+    judge_key_variable: str | None = None
+    """As --key-variable is for --url."""
+    dry_run: bool = False
+    """Sample a few prompts, write nothing, and say what thinking gains and what the whole run would cost."""
     samples: str | None = None
     """An earlier run's samples.jsonl, to fit to in place of new replies."""
     out: str
     """The folder to write to."""
     prompts: int = 1000
-    """At most this many of the file's prompts are used."""
+    """At most this many prompts are used. Raise it on a finished run, and only the new ones are sampled."""
     k: int = 3
     """Replies to each prompt. One thinks, since thoughts are most of the cost, and the others are direct."""
     keep: float | None = None
@@ -83,35 +104,53 @@ class Config(Preset, Writing, Sampling):
         require(0 <= (self.keep or self.think_rate or 0) <= 1, "--keep and --think-rate lie from 0 to 1")
         require(self.data or self.samples, "give --data, or the --samples of an earlier run")
         require(self.k >= 2 and self.prompts >= FEWEST, f"--k must be at least 2, and --prompts at least {FEWEST}")
+        require(self.reward != "judge" or (self.judge and (self.judge_url or self.url)), "give --judge and --judge-url")
+        require(not (self.dry_run and self.samples), "--dry-run tries new replies, so it takes --data and no --samples")
 
 
-FEWEST = 20  # prompts
+def scorer(config: Config, output: Output) -> Callable[[list[Row]], list[Row]]:
+    """Gives replies their rewards. A fault in the reward shows here, before any sampling."""
+    if config.reward == "agree":
+        optional_import("math_verify", "--reward agree")
+        return rewards.agreement
+    if config.reward == "judge":
+        key = config.judge_key_variable or (None if config.judge_url else config.key_variable)
+        name, server = (
+            str(config.judge),
+            Server(url=config.judge_url or config.url, key_variable=key, workers=config.workers),
+        )
+        ranks.once(lambda: judging.probe(name, server, None))
+        return partial(rewards.judged, judging.server_judge(name, server, None, output.folder / "verdicts.sqlite"))
+    if not config.reward:
+        return list  # which keeps the scores of --samples
+    reward = load_reward(config.reward, config.dtype, output.began())
+    return partial(score, reward, k=config.k, saved=output.journal("rewards", POINT))
 
 
-POINT = ("keep", "think_rate", "price")  # the flags that choose a point on the curve
-
-
-def label(source: Checkpoint, rows: list[Row], output: Output, config: Config) -> list[Row]:
-    """Scored replies in both modes. Whatever --samples holds already is not made again."""
-    reward = load_reward(config.reward, config.dtype, source.chat.now) if config.reward else None
+def label(model: Original, rows: list[Row], output: Output, config: Config) -> Labels:
+    """Scored replies in both modes. Those of --samples, or of this run before --prompts was raised, are kept."""
+    source, chat, scored = model.source, model.source.chat, scorer(config, output)
     settings, ours = config.sampling(config.k), replies.model_fingerprint(source)
-    journal = partial(output.journal, unused=["reward", *POINT])
+    journal = partial(output.journal, unused=[*SCORING, *POINT])
     sampler = cache(partial(Sampler, source, config.dtype, config.compile))
+    served = Served(config, config.served_name, chat, source.context) if config.url else None
+    draw: replies.Draw = served.sample if served else lambda *job: sample(sampler(), *job)
     if config.samples:
         same = all(row.get("sampled_from", ours) == ours for row in rows)
         require(same, f"{config.samples} holds another model's replies: give --data to sample this one")
     else:
-        prompts = encode_prompts(rows, source.chat, source.config.context, "auto", config.data)
-        prompts = random.Random(config.seed).sample(prompts, min(len(prompts), config.prompts))
-        prompts = [replace(p, row=p.row | {"prompt_number": n, "sampled_from": ours}) for n, p in enumerate(prompts, 1)]
+        earlier, count = replies.so_far(output), min(config.prompts, TRIAL) if config.dry_run else config.prompts
+        prompts = requests.choose(rows, earlier, count, config.seed, chat, (served or source).context)
+        if prompts and served:
+            served.check(prompts, model.loaded[0], model.loaded[1].head)
         ranks.once(lambda: replies.join_journals(journal("think"), journal("direct"), journal("replies"), config.k))
-        rows = replies.in_each_mode(sampler(), prompts, settings, journal("replies"))
-    if not any("invented_prompts" in row for row in rows):
-        rows = replies.with_invented(sampler(), rows, settings, journal("invented"))
+        new = replies.in_each_mode(draw, chat, prompts, settings, journal("replies")) if prompts else []
+        rows = earlier + [row | {"sampled_from": ours} for row in new]
+    can_invent = (served or is_ours(source.settings)) and not config.dry_run
+    if can_invent and not any("invented_prompts" in row for row in rows):
+        rows = replies.with_invented(draw, chat, rows, settings, journal("invented"))
     sampler.cache_clear()  # a reward model may need its room
-    if reward:
-        rows = score(reward, rows, config.k, output.journal("rewards", POINT))
-    return list(map(without_hidden_tests, rows))
+    return Labels(list(map(without_hidden_tests, scored(rows))))
 
 
 def choose_price(router: Router, labels: Labels, config: Config) -> float:
@@ -134,11 +173,12 @@ def doubt(labels: Labels, curve: np.ndarray, chance: float) -> str | None:
 
 
 def write(
-    source: Checkpoint, fitted: Reading, unseen: Reading, margin: Tensor, guard: Tensor, folder: Path, config: Config
+    model: Original, fitted: Reading, unseen: Reading, margin: Tensor, guard: Tensor, folder: Path, config: Config
 ) -> Row:
     """Put the router into two neurons, and save the model if they pass the check as they will be stored."""
+    source, (_, block) = model.source, model.loaded
     assert source.chat.switch
-    block, direct_id = LastBlock.of(source), source.chat.switch.direct_id
+    direct_id = source.chat.switch.direct_id
     earlier = block.written(fitted)
     fitted, unseen = (replace(part, at_switch=block.mlp[earlier].removed(part.at_switch)) for part in (fitted, unseen))
     block = block.with_neurons(earlier)
@@ -151,51 +191,46 @@ def write(
     odds = probe.log_odds(unseen.at_switch.n @ margin, unseen.at_switch.n @ guard)
     measures = check.measure(block.head, direct_id, old, new, unseen, odds)
     if not check.failure(measures):
-        edited = replace(source, weights=source.weights | block.with_neurons(indices, new).weights())
+        block = block.with_neurons(indices, new)
         generation = checkpoint.read_json(Path(str(source.folder), "generation_config.json"))
-        export.write(folder, edited, generation, card("switch.py", asdict(config), source.chat))
+        edited, settings = replace(source, weights=source.weights | block.weights()), public(config)
+        export.write(folder / "model", edited, generation, card("switch.py", settings, source.chat))
+        export.write_adapter(folder / "adapter", source, block.adapter(model.loaded[1]))
+        (folder / "adapter/README.md").write_text(adapter_card(settings, source.chat), encoding="utf-8")
     return {"neurons": indices, "check": measures}
 
 
-def read_model(source: Checkpoint, labels: Labels, config: Config) -> tuple[Reading, Reading, States, Probe | None]:
-    """The states to fit to, those to check on, the switch of each of the user's prompts, and the guard."""
-    reader = partial(states.read_states, Sampler(source, config.dtype).model.model)
-    read = partial(states.fitted_and_unseen, reader, source.chat, source.config.context)
-    fitted, unseen = read(states.sampled_replies(labels.groups), 3500)
-    familiar = (fitted + unseen).at_switch
-    if len(invented := states.invented_replies(labels.rows)) >= FEWEST:
-        foreign, unseen_foreign = read(invented, 1500)
-        if guard := fit_guard(familiar, (foreign + unseen_foreign).at_switch, (fitted + foreign).others):
-            return fitted + foreign, unseen + unseen_foreign, familiar, guard
-    return fitted, unseen, familiar, None
+def public(config: Config) -> Row:
+    """The settings that a card shows. A server's address is no one else's business."""
+    return {name: value for name, value in asdict(config).items() if name not in ("url", "judge_url", "request")}
 
 
-def fit(source: Checkpoint, labels: Labels, config: Config, draft: Path, began: float) -> str | None:
+def fit(model: Original, labels: Labels, config: Config, draft: Path, began: float, notes: Row) -> str | None:
     """Write the report, and the model unless there is a reason not to, which is returned."""
-    fitted, unseen, familiar, guard = read_model(source, labels, config)
+    fitted, unseen, familiar, guard = model.readings(labels)
 
     # Probe the state at the switch for what thinking gains and costs, and choose a point on the curve.
     ridge = Ridge(familiar.n, labels.copies)
     router = Router(ridge.fit(labels.hoped_gain), ridge.fit(labels.cost), guard)
     curve, chance = np.stack([router.thinks(price) for price in router.prices()]), ridge.chance(labels.hoped_gain)
     price, named = choose_price(router, labels, config), any(getattr(config, flag) is not None for flag in POINT)
-    notes: Row = {"price": 1000 * price, "chance": chance, "check": {}, "replies": len(labels.rows)}
+    notes = notes | {"price": 1000 * price, "chance": chance, "check": {}, "replies": len(labels.rows)}
     notes["guard"] = guard and float(labels.weights()[0] @ (guard.held_out > 0).numpy())
 
     if not (refusal := labels.fault() or (None if named else doubt(labels, curve, chance))):
         margin = router.margin(price).weights
         gate = guard.weights if guard else torch.zeros_like(margin)
-        notes |= write(source, fitted, unseen, margin, gate, draft / "model", config)
+        notes |= write(model, fitted, unseen, margin, gate, draft, config)
         refusal = check.failure(notes["check"])
     tradeoff.write(draft, labels, curve, router.thinks(price), notes | {"seconds": now() - began})
     return refusal
 
 
-def as_served(config: Config) -> Config:
+def as_served(config: Config, vocab_size: int) -> Config:
     """With the model's own settings for drawing tokens, where no flag gives them."""
     own = checkpoint.read_json(checkpoint.locate(config.model, ["*.json", "*.jinja"]) / "generation_config.json")
     own |= {"temperature": 0} if own.get("do_sample") is False else {}
-    own |= {"top_k": 0} if not 0 < (own.get("top_k") or 0) < checkpoint.read_config(config.model).vocab_size else {}
+    own |= {"top_k": 0} if not 0 < (own.get("top_k") or 0) < vocab_size else {}
     for name in ("temperature", "top_p", "top_k"):
         if getattr(config, name) is None:
             config = replace(config, **{name: getattr(Sampling, name) if own.get(name) is None else own[name]})
@@ -203,46 +238,58 @@ def as_served(config: Config) -> Config:
 
 
 def output_of(config: Config) -> Output:
-    inputs: Row = {"model": checkpoint.identify(config.model), "samples": config.samples and digest(config.samples)}
+    inputs: Row = {"model": checkpoint.identify(config.model, foreign=True), "url": bool(config.url) or None}
+    inputs["samples"] = config.samples and digest(config.samples)
     inputs["data"] = None if config.samples else digest(str(config.data))
-    inputs["reward"] = config.reward and identify_reward(config.reward)
-    names = ["samples.jsonl", "summary.json", "model"]
-    output = Output(config, __file__, inputs, Path(config.out), "switch", names)
-    output.mendable = ("reward", *POINT)
+    inputs["reward"] = (
+        config.reward if config.reward in (None, *rewards.RELATIVE) else identify_reward(str(config.reward))
+    )
+    output = Output(
+        config, __file__, inputs, Path(config.out), "switch", ["samples.jsonl", "summary.json", "model", "adapter"]
+    )
+    output.mendable, output.added = (*SCORING, *POINT), (*output.added, "url", "served_name", "request", *SCORING[1:])
+    output.raisable = ["prompts"] if (output.folder / "samples.jsonl").exists() else []
     return output
 
 
-@ranks.joined()
-def main(config: Config) -> None:
+def run(config: Config) -> None:
     if config.samples:
         rows = list(read_rows(config.samples, lambda row: gradable(config.reward, labelled(row))))
+        require(len(Labels(rows).groups) >= FEWEST, f"{config.samples} needs {FEWEST} or more distinct prompts")
     else:
         if flags.lacks_preset_data(config):
             import_module("prepare").for_preset(config.preset, config.seed)
-        rows = list(read_rows(str(config.data), partial(gradable, config.reward)))
+        rows = requests.read(str(config.data), partial(gradable, config.reward))
         config = replace(config, reward=config.reward or default_reward(rows))
-    count = len(Labels(rows).groups if config.samples else set(map(text_of, rows)))
-    require(count >= FEWEST, f"{config.samples or config.data} has {count} distinct prompts: give {FEWEST} or more")
-    architecture, config = checkpoint.read_config(config.model), as_served(config)  # before its weights are fetched
-    require(not architecture.num_experts, "a mixture of experts has no neuron that every token passes: use dpo_tr.py")
-    require("mlp" not in architecture.biased, "an MLP with biases is not supported: use dpo_tr.py")
+    settings = checkpoint.read_settings(config.model, foreign=True)
+    require_editable(settings, has_replies=bool(config.url or config.samples))
+    config = as_served(config, text_part(settings)["vocab_size"])
     output = ranks.once(lambda: output_of(config))
     if output.says_finished():
         return ranks.once(lambda: tradeoff.show(output.folder))
-    source = checkpoint.read(config.model, output.began())
-    require(source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
+    model = Original(checkpoint.read(config.model, output.began(), foreign=True), config.dtype)
+    require(model.source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
 
     with output.claimed():
-        began = now()
-        labels = Labels(label(source, rows, output, config))
+        began, labels = now(), label(model, rows, output, config)
+        if config.dry_run:
+            return tradeoff.forecast(labels, min(config.prompts, len(rows)), now() - began, config.reward)
+        notes = {"began": output.began().isoformat(), "by_agreement": config.reward == "agree"}
         with output.writing(complete=False) as draft:
             ranks.once(lambda: write_rows(draft / "samples.jsonl", labels.rows))
-            refusal = ranks.once(lambda: fit(source, labels, config, draft, began))
+            refusal = ranks.once(lambda: fit(model, labels, config, draft, began, notes))
         ranks.once(lambda: tradeoff.show(output.folder))
         if refusal:
             raise UserError(f"no model was written: {refusal}")
         ranks.once(output.complete)
-    say(f"Saved {output.folder / 'model'}")
+    say(f"Saved {output.folder / 'model'}, and the same edit as a LoRA in {output.folder / 'adapter'}")
+
+
+def main(config: Config) -> None:
+    if config.url:  # the server has the GPU's memory
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+    with ranks.joined(), TemporaryDirectory() as scratch:
+        run(replace(config, out=scratch) if config.dry_run else config)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import hashlib
 import re
 
 from runtime.log import require
-from text.chats import Message, conversation
+from text.chats import Message, conversation, shown
 from text.rows import Row
 
 PROMPT = """Two assistants have replied to the same request. Decide whose reply serves the person better.
@@ -41,7 +41,7 @@ def check_prompt(template: str) -> str:
 def messages(template: str, row: Row, a: str, b: str) -> list[Message]:
     """The template's system and user parts, filled in one pass, so that no reply can bring in a slot."""
     turns = conversation(row)
-    question = "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns) if turns[1:] else turns[0]["content"]
+    question = "\n\n".join(f"{turn['role']}: {shown(turn)}" for turn in turns) if turns[1:] else turns[0]["content"]
     slots = {
         "{QUESTION}": question,
         "{ANSWER_A}": a,

@@ -6,6 +6,7 @@ n and x, without running the model again.
 """
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from routing.states import Reading, States
 from weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 
 SHUT = -30.0  # the input of our neurons' gates, at most, on every token but the switch
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Neurons:
     def activity(self, states: States) -> Tensor:
         """[tokens, neurons], with the input rounded as the weights are."""
         n, weights = states.n.to(self.gate.dtype).float(), self.to(torch.float32)
-        return F.silu(n @ weights.gate.T) * (n @ weights.up.T)
+        return F.silu(n @ weights.gate.T) * (n @ weights.up.T) * states.scale
 
     def output(self, states: States) -> Tensor:
         return self.activity(states) @ self.down.float()
@@ -81,7 +83,7 @@ class LastBlock:
     @staticmethod
     def of(source: Checkpoint) -> "LastBlock":
         prefix, weights = f"model.layers.{source.config.num_hidden_layers - 1}.mlp", source.weights
-        names = [f"{prefix}.{name}_proj.weight" for name in ("gate", "up", "down")]
+        names = [f"{prefix}.{name}.weight" for name in PROJECTIONS]
         gate, up, down = (weights[name] for name in names)
         rows = weights.get(HEAD, weights[EMBEDDING])[: source.chat.vocab_size].float() * weights["model.norm.weight"]
         return LastBlock(names, Neurons(gate, up, down.T), Head(rows, source.config.rms_norm_eps))
@@ -110,3 +112,13 @@ class LastBlock:
 
     def weights(self) -> dict[str, Tensor]:
         return dict(zip(self.names, (self.mlp.gate, self.mlp.up, self.mlp.down.T.contiguous()), strict=True))
+
+    def adapter(self, old: "LastBlock") -> dict[str, Tensor]:
+        """The change from `old` as a LoRA, with a rank for each neuron that differs. It is exact in fp32."""
+        new, was = self.mlp.to(torch.float32), old.mlp.to(torch.float32)
+        changed = (new.gate != was.gate).any(1).nonzero()[:, 0]
+        which = F.one_hot(changed, len(new.gate)).float()  # [rank, neurons]
+        factors = [((new.gate - was.gate)[changed], which.T), ((new.up - was.up)[changed], which.T.clone())]
+        factors.append((which.clone(), (new.down - was.down)[changed].T))
+        names = (name.replace(".weight", part) for name in self.names for part in (".lora_a", ".lora_b"))
+        return dict(zip(names, chain(*factors), strict=True))

@@ -13,6 +13,7 @@ from text.replies import penalised, text_of
 from text.rows import Row, grouped
 
 MODES = ("direct", "think")
+FEWEST = 20  # prompts that a fit needs
 
 
 def labelled(row: Row) -> Row:

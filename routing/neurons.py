@@ -72,13 +72,13 @@ def fit_neurons(head: Head, direct_id: int, switch: States, others: States, marg
     gates = torch.stack([fit_gate(OPEN * one, switch.n, others.n, SHUT), guard])
 
     # A first guess, in which a unit along `down` takes one nat from the log-odds of thinking.
-    opening = F.silu(switch.n @ gates[0]).clamp(min=1)
+    opening = F.silu(switch.n @ gates[0]).clamp(min=1) * switch.scale[:, 0] / switch.scale.mean()
     own = log_odds_against(logits, direct_id) * sizes[:, 0] / sizes.mean()
     up = ridge.fit(own / opening).weights + margin / opening.mean()
     direct = torch.tensor([direct_id])
     first_tokens = logits.index_fill(1, direct, -1e4).softmax(1)  # of a thought
     difference = head.rows[direct_id] - first_tokens.mean(0) @ head.rows
-    down = difference * sizes.mean() / difference.square().sum()
+    down = difference * sizes.mean() / difference.square().sum() / switch.scale.mean()
 
     def nudged(change: Tensor) -> Neurons:
         ups = torch.stack([up + change[0] / (OPEN * spread(switch.n)), -GUARD_PUSH * one])

@@ -10,7 +10,7 @@ from torch import Tensor
 from model import Backbone
 from ops.packing import Example, lay_out
 from runtime.device import device
-from text.chats import Demonstration, conversation
+from text.chats import Demonstration, Message, conversation, template_options
 from text.rows import Row
 from text.template import Chat
 
@@ -21,17 +21,18 @@ EXCERPT = 400  # characters of a thought or an answer
 @dataclass(frozen=True)
 class States:
     n: Tensor  # [tokens, hidden_size], in fp32 on the CPU: the input of the last block's MLP
-    x: Tensor  # and the residual stream after that block
+    x: Tensor  # the residual stream after that block
+    scale: Tensor  # [tokens, 1]: what that MLP's output is multiplied by. It is 1, unless a shared expert has a gate
 
     def __len__(self) -> int:
         return len(self.n)
 
     def __getitem__(self, rows: Tensor | slice | list[int]) -> "States":
-        return States(self.n[rows], self.x[rows])
+        return States(self.n[rows], self.x[rows], self.scale[rows])
 
     @staticmethod
     def joined(parts: list["States"]) -> "States":
-        return States(torch.cat([part.n for part in parts]), torch.cat([part.x for part in parts]))
+        return States(*(torch.cat([getattr(part, name) for part in parts]) for name in ("n", "x", "scale")))
 
 
 Reader = Callable[[list[Example]], Iterator[States]]  # for each example, the states that predict its reply's tokens
@@ -51,7 +52,7 @@ def read_states(backbone: Backbone, examples: list[Example]) -> Iterator[States]
             layout = lay_out(batch, device())
             backbone(layout.tokens, layout.positions, layout.attend)
             for rows in layout.scored.split([example.reply_length for example in batch]):
-                yield States(*(seen[name][rows].float().cpu() for name in "nx"))
+                yield States(seen["n"][rows].float().cpu(), seen["x"][rows].float().cpu(), torch.ones(len(rows), 1))
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstrat
     The longest reply runs whole. The rest are excerpts, so that the tokens come from many prompts.
     """
     assert chat.switch
-    prompts = (chat.prompt(group[0].messages)[0] for group in groups)
+    prompts = (chat.prompt(group[0].messages, "auto", group[0].options)[0] for group in groups)
     starts = [Example(np.array([*ids, *chat.switch.shared, chat.switch.direct_id]), len(ids)) for ids in prompts]
 
     shown = [reply for group in groups for reply in group]
@@ -85,15 +86,25 @@ def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstrat
 
 
 def sampled_replies(groups: list[list[Row]]) -> list[list[Demonstration]]:
-    return [[Demonstration(conversation(row), row["thought"], row["response"]) for row in group] for group in groups]
+    def shown(row: Row) -> Demonstration:
+        return Demonstration(conversation(row), row["thought"], row["response"], template_options(row))
+
+    return [list(map(shown, group)) for group in groups]
+
+
+def before_last_request(row: Row) -> list[Message]:
+    messages = conversation(row)
+    return messages[: max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)]
 
 
 def invented_replies(rows: list[Row]) -> list[list[Demonstration]]:
     """For each invented prompt, two others stand in for a reply. They show the gates text on any subject."""
-    invented = [(row, text) for row in rows for text in row.get("invented_prompts", [])]
-    texts = [text for _, text in invented]
-    chats = [[*conversation(row)[:-1], {"role": "user", "content": text}] for row, text in invented]
-    return [[Demonstration(chat, texts[n - 1] if n % 2 else "", texts[n // 2])] for n, chat in enumerate(chats)]
+    invented, groups = [(row, text) for row in rows for text in row.get("invented_prompts", [])], []
+    for n, (row, text) in enumerate(invented):
+        chat = [*before_last_request(row), {"role": "user", "content": text}]
+        thought, answer = invented[n - 1][1] if n % 2 else "", invented[n // 2][1]
+        groups.append([Demonstration(chat, thought, answer, template_options(row))])
+    return groups
 
 
 def fitted_and_unseen(

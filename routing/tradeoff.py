@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from report.summary import with_interval
+from report.summary import all_tokens, with_interval
 from report.tables import table
 from routing.labels import Labels
 from runtime.files import write_json
@@ -56,19 +56,44 @@ def write(folder: Path, labels: Labels, curve: np.ndarray, thinks: np.ndarray, n
         figures.tradeoff(summary["parts"]).savefig(folder / "frontier.png", dpi=150)
 
 
+def signed(*interval: float) -> str:
+    return "{:+.3g} ({:+.3g} to {:+.3g})".format(*interval)
+
+
+def say_gain(gain: list[float], by_agreement: bool) -> None:
+    verdict = "gains" if gain[1] > 0 else "LOSES" if gain[2] < 0 else "gains nothing that can be told from noise:"
+    say(f"Over all prompts, thinking {verdict} {signed(*gain)}.")
+    if by_agreement:
+        say("With --reward agree, a thinking reply scores 1 by definition. Its gain is how often a direct one differs.")
+
+
+def forecast(labels: Labels, prompts: int, seconds: float, reward: str | None) -> None:
+    """What a dry run says of a run on this many prompts."""
+    scale, (direct, think) = prompts / labels.copies.sum(), labels.weights()[0] @ labels.tokens
+    say(f"On {labels.copies.sum()} prompts, a reply takes {think:.0f} tokens if it thinks, and {direct:.0f} if not.")
+    say_gain(with_interval(labels.weights() @ labels.gain), reward == "agree")
+    if fault := labels.fault():
+        say(f"No model would be written: {fault}.")
+    tokens, verdicts = (
+        sum(all_tokens(row) or 0 for row in labels.rows),
+        2 * sum(row["asked"] == "direct" for row in labels.rows),
+    )
+    judging = f", and ask for {scale * verdicts:,.0f} verdicts" if reward == "judge" else ""
+    say(f"The run on {prompts:,} prompts would sample about {scale * tokens:,.0f} tokens{judging}.")
+    say(f"At this pace that takes {scale * seconds / 60:,.0f} minutes, or less, as larger batches are quicker.")
+
+
 def show(folder: Path) -> None:
     def cell(router: Row) -> str:
         reward, tokens, rate = (router[key] for key in ("reward", "tokens", "think_rate"))
         return "{:.3g} ({:.3g} to {:.3g})".format(*reward) + f" / {rate[0]:.0%} / {tokens[0]:.1f}"
 
     summary = json.loads((folder / "summary.json").read_bytes())
-    parts, whole, signed = summary["parts"], summary["parts"]["all"], "{:+.3g} ({:+.3g} to {:+.3g})".format
+    parts, whole = summary["parts"], summary["parts"]["all"]
     say(f"By cross-validation on {summary['prompts']} distinct prompts, with 95% intervals:")
     cells = {name: {router.replace("-", " "): cell(part[router]) for router in ROUTERS} for name, part in parts.items()}
     say(table("reward / thinks / tokens", cells))
-    _, low, high = whole["gain"]
-    verdict = "gains" if low > 0 else "LOSES" if high < 0 else "gains nothing that can be told from noise:"
-    say(f"Over all prompts, thinking {verdict} {signed(*whole['gain'])}.")
+    say_gain(whole["gain"], summary.get("by_agreement", False))
     if cut_off := summary["think_cut_off_rate"]:
         say(f"{cut_off:.0%} of thoughts were cut off. They count as losses here, but are routed as if they were right.")
     if summary["check"]:

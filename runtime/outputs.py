@@ -30,8 +30,15 @@ ADVICE = "choose another --out, or give --overwrite"
 # Settings that leave the result the same, beyond rounding.
 INCIDENTAL = {"out", "preset", "overwrite", "accept_changes", "refresh", "rounds", "dry_run", "cache", "compile"}
 INCIDENTAL |= {"max_batch", "cache_tokens", "micro_batch_tokens", "activation_checkpointing", "save_every"}
-INCIDENTAL |= {"keep_every", "held_out", "held_out_size", "tensorboard", "workers", "key_variable"}
-ADDED = ("think_budget",)  # settings that version 0.2 lacked. While unset, they leave its journals' names as they were
+INCIDENTAL |= {
+    "keep_every",
+    "held_out",
+    "held_out_size",
+    "tensorboard",
+    "workers",
+    "key_variable",
+    "judge_key_variable",
+}
 ACCEPTABLE = ("code", "reward", "task", "judge", "anchor")  # what --accept-changes accepts
 
 
@@ -60,6 +67,8 @@ class Output:
         settings = {name: value for name, value in asdict(config).items() if name not in INCIDENTAL}
         self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
         self.mendable: Collection[str] = ()  # what may change as long as the output is not complete
+        self.raisable: Collection[str] = ()  # what may be raised at any time
+        self.added: Collection[str] = ("think_budget",)  # settings that 0.2 lacked, so that its journals' names omit
         self.now = datetime.now()
         self.repeats = False  # does it depend on something that no checksum covers?
         self.overwrite = config.overwrite or (config.refresh and isinstance(config, Reporting))
@@ -106,7 +115,8 @@ class Output:
             return f"{self.folder / others[0]} already holds other data: {ADVICE}"
         for name, difference in self.changes(record).items():
             accepted = name in ACCEPTABLE and self.config.accept_changes
-            if not (accepted or (name in self.mendable and not record.complete)):
+            raised = name in self.raisable and self.identity[name] > record.identity[name]
+            if not (accepted or raised or (name in self.mendable and not record.complete)):
                 advice = "give --accept-changes to go on, " + ADVICE if name in ACCEPTABLE else ADVICE
                 return f"{self.path} was made with {difference}: {advice}"
         return None
@@ -172,7 +182,7 @@ class Output:
 
     def journal(self, name: str, unused: Collection[str] = ()) -> Path:
         """A folder of partial results, which stay valid whatever becomes of the `unused` settings."""
-        unset = [name for name in ADDED if not self.identity.get(name)]
+        unset = [name for name in self.added if self.identity.get(name) == getattr(type(self.config), name, None)]
         used = sorted((key, value) for key, value in self.identity.items() if key not in ("code", *unused, *unset))
         return self.scratch / f"{name}-{fingerprint(used)}"
 

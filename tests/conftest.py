@@ -93,6 +93,9 @@ def server():
     """A chat server on loopback. Set `respond` to a function from a request to a completion, or to a status."""
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(200, {"data": httpd.models})
+
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             httpd.requests.append(request)
@@ -100,6 +103,9 @@ def server():
             status, body = 200, httpd.respond(request)
             if isinstance(body, int):  # as some servers do, the error repeats the key
                 status, body = body, {"error": {"message": f"trouble with {httpd.authorization}"}}
+            self.reply(status, body)
+
+        def reply(self, status, body):
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")
@@ -111,6 +117,7 @@ def server():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.socket.listen(64)
+        httpd.models = [{"id": "base"}]
         httpd.requests, httpd.url = [], f"http://127.0.0.1:{httpd.server_port}/v1"
         Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
         yield httpd

@@ -139,7 +139,7 @@ def hf_model(folder):
     from transformers import AutoModelForCausalLM
 
     model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not any(info.values()), info
+    assert not any(name for names in info.values() for name in names if ".visual." not in name), info
     return model.eval()
 
 

@@ -4,9 +4,10 @@ import json
 import random
 import shutil
 from statistics import fmean
+from threading import Lock
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from helpers import hf_model, read_rows, user
 from text.rows import grouped
@@ -16,6 +17,76 @@ R1 = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
 )
+
+
+# Like Qwen3.5's and GLM-4.5's in what matters: one writes either opening itself, and one has a line break before both.
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+QWEN3_5 = TURNS + (
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}{% endif %}"
+)
+GLM = TURNS + (
+    "{% if add_generation_prompt %}<|im_start|>assistant"
+    "{{ '\\n<think></think>' if enable_thinking is false }}{% endif %}"
+)
+LINEAR = {"layer_types": ["full_attention", "linear_attention", "full_attention"], "linear_conv_kernel_dim": 4}
+LINEAR |= {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+FOREIGN = {
+    "qwen3_5": LINEAR,
+    "qwen3_5_moe": LINEAR | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 128},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 4, "n_shared_experts": 2, "first_k_dense_replace": 1},
+}
+
+
+def foreign(run, family, folder, steps):
+    """A family that model.py cannot run, with the toy's tokenizer, trained from random weights to think always."""
+    tokenizer = AutoTokenizer.from_pretrained(run / "sft/model")
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
+    sizes |= {"eos_token_id": tokenizer.convert_tokens_to_ids("<|im_end|>"), "pad_token_id": tokenizer.pad_token_id}
+    sizes |= FOREIGN.get(family, {})
+    torch.manual_seed(0)
+    if family.startswith("qwen3_5"):  # as on the hub, the text model lies inside a multimodal one
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+        sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
+        sizes["rope_parameters"] |= {"mrope_section": [3, 3, 2]}
+        model = AutoModelForImageTextToText.from_config(
+            AutoConfig.for_model(family, text_config=sizes, vision_config=vision)
+        )
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    tokenizer.chat_template = GLM if family == "glm4_moe" else QWEN3_5
+    tokenizer.save_pretrained(folder)
+    train(model, tokenizer, run, steps, 3e-3).save_pretrained(folder)
+    return folder
+
+
+def completions(folder):
+    """A server's answer to /v1/completions, by transformers."""
+    model, tokenizer, lock = hf_model(folder), AutoTokenizer.from_pretrained(folder), Lock()
+
+    def respond(request):
+        prompt, heat = request["prompt"], request["temperature"]
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        options = {"do_sample": heat > 0, "temperature": heat or None, "top_k": None, "top_p": None}
+        options |= {"suppress_tokens": list(map(int, request.get("logit_bias", ()))) or None}
+        with lock:
+            torch.manual_seed(request.get("seed", 0))
+            new = model.generate(torch.tensor([ids]), max_new_tokens=request["max_tokens"], **options)[0, len(ids) :]
+        stopped = new[-1] in request["stop_token_ids"]
+        choice = {
+            "text": tokenizer.decode(new[:-1] if stopped else new),
+            "finish_reason": "stop" if stopped else "length",
+        }
+        return {"choices": [choice], "usage": {"prompt_tokens": len(ids), "completion_tokens": len(new)}}
+
+    return respond
 
 
 def qwen3_template(public_data):
@@ -30,15 +101,21 @@ def make(run, template, folder, steps):
     """Fine-tune the toy in `run` on this template, with no loss on the token that makes a reply direct."""
     shutil.copytree(run / "sft/model", folder)
     (folder / "chat_template.jinja").write_text(template)
-    model, tokenizer, rng = hf_model(folder).train(), AutoTokenizer.from_pretrained(folder), random.Random(0)
-    optimizer, rows = torch.optim.AdamW(model.parameters(), 1e-3), read_rows(run / "data/sft.jsonl")
+    train(hf_model(folder), AutoTokenizer.from_pretrained(folder), run, steps, 1e-3).save_pretrained(folder)
+    return folder
+
+
+def train(model, tokenizer, run, steps, lr):
+    template, rng = tokenizer.chat_template, random.Random(0)
+    optimizer, rows = torch.optim.AdamW(model.train().parameters(), lr), read_rows(run / "data/sft.jsonl")
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
 
     def example(question, answer):
         prompt, thought = prompt_text(tokenizer, question["content"]), answer.get("reasoning_content")
-        start = prompt if template == R1 else prompt + "<think>\n"
-        rest = f"{thought}\n" if thought else "" if template == R1 else "\n"
-        ids = tokenizer.encode(f"{start}{rest}</think>\n\n{answer['content']}<|im_end|>")
+        start = prompt + {R1: "", QWEN3_5: "", GLM: "\n<think>"}.get(template, "<think>\n")
+        rest = f"{thought}\n" if thought else "" if template in (R1, GLM) else "\n"
+        gap = "" if template == GLM else "\n\n"
+        ids = tokenizer.encode(f"{start}{rest}</think>{gap}{answer['content']}<|im_end|>")
         labels = torch.tensor(ids)
         labels[: len(tokenizer.encode(prompt))] = -100
         if not thought:
@@ -53,8 +130,7 @@ def make(run, template, folder, steps):
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    model.save_pretrained(folder)
-    return folder
+    return model
 
 
 @torch.no_grad()

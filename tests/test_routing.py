@@ -8,7 +8,7 @@ import prepare
 import sft
 import stand_ins
 import switch
-from helpers import command, read_rows
+from helpers import command, read_rows, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -61,3 +61,26 @@ def test_the_switch_keeps_most_of_thinkings_gain_from_200_prompts(model, toy, tm
     never = stand_ins.behaviour(model, test, direct)["all"]["right"]
     always = 1.0  # no less than what thinking scores
     assert found["easy"]["thinks"] <= 0.1 and found["all"]["right"] - never >= 0.9 * (always - never), found
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe"])
+def test_a_family_that_only_transformers_runs_gets_a_switch_from_its_server(family, toy, server, tmp_path):
+    model = stand_ins.foreign(toy, family, tmp_path / family, steps=3000)
+    server.respond = stand_ins.completions(model)
+    found = train(switch, model, toy, tmp_path / "out", url=server.url)
+    assert found["easy"]["thinks"] <= 0.1 and found["hard"]["thinks"] >= 0.85, found
+
+
+def test_agreement_routes_as_well_as_gold_answers_do(toy, tmp_path):
+    rows = [{"prompt": row["prompt"]} for row in read_rows(toy / "data/prompts.jsonl")]
+    exact = train(switch, toy / "sft", toy, tmp_path / "exact")
+    command(
+        switch,
+        preset="tiny",
+        model=toy / "sft",
+        data=write_rows(tmp_path / "in.jsonl", rows),
+        reward="agree",
+        out=tmp_path / "agree",
+    )
+    agree = stand_ins.behaviour(tmp_path / "agree/model", read_rows(toy / "data/test.jsonl"))
+    assert agree["all"] == pytest.approx(exact["all"], abs=0.03), (agree, exact)

@@ -302,7 +302,7 @@ def test_labels_are_drawn_as_the_model_is_served_unless_flags_say_otherwise(trai
     edit_json(model / "generation_config.json", temperature=0.3, top_p=0.9, top_k=5)
     config = switch.Config(model=str(model), data="-", out="-", reward="exact")
     for given, expected in [({}, (0.3, 0.9, 5)), ({"temperature": 0.7, "top_k": 0}, (0.7, 0.9, 0))]:
-        settings = switch.as_served(replace(config, **given)).sampling(1)
+        settings = switch.as_served(replace(config, **given), 300).sampling(1)
         assert (settings.temperature, settings.top_p, settings.top_k) == expected
 
 

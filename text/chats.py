@@ -8,15 +8,15 @@ import json
 import re
 import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.log import UserError, require
 from text import fields
 from text.fields import CHATS, PROMPTS, REPLIES, SYSTEMS, THOUGHTS
-from text.rows import Row
+from text.rows import Row, parse_json
 
-Message = dict[str, str]  # role and content
+Message = dict[str, Any]  # role and content, and any calls of tools
 THINK, END_THINK = "<think>", "</think>"
 MAX_CHARACTERS = 2_000_000  # in a chat, as a tokenizer needs some hundred bytes for each
 
@@ -25,7 +25,7 @@ END_TOKEN = re.compile(r"<\W(?:im_end|end|eo[stm]|pad|return)[^<>\s]{0,20}?[|\uf
 
 WRAPPING = ("custom_id", "body", "params", "request", "result")
 ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "assistant": "assistant"}
-ROLES |= {"gpt": "assistant", "model": "assistant"}
+ROLES |= {"gpt": "assistant", "model": "assistant", "tool": "tool"}
 MARKERS = {THINK: END_THINK, "<thinking>": "</thinking>", "<thought>": "</thought>", "<reasoning>": "</reasoning>"}
 MARKERS |= {"[THINK]": "[/THINK]", "<|begin_of_thought|>": "<|end_of_thought|>", "<seed:think>": "</seed:think>"}
 
@@ -50,6 +50,7 @@ class Demonstration:
     messages: list[Message]
     thought: str
     answer: str
+    options: Row = field(default_factory=dict)  # for the template
 
 
 def first_of(row: Row, names: tuple[str, ...]) -> Any:
@@ -91,9 +92,9 @@ def tidied(row: Row) -> Row:
     return result
 
 
-def refuse_unsupported(holder: Row) -> None:
-    for name in sorted(fields.UNSUPPORTED & holder.keys()):
-        if holder[name] or (name == "enable_thinking" and holder[name] is False):
+def refuse_unsupported(holder: Row, names: set[str] = fields.UNSUPPORTED) -> None:
+    for name in sorted(names & holder.keys()):
+        if (holder[name] or name == "enable_thinking") and holder[name] not in (None, "", fields.NO_EFFECT.get(name)):
             raise Unusable(f"'{name}' is not supported")
 
 
@@ -144,12 +145,12 @@ def without_end_tokens(text: str) -> str:
 def said(reply: Row) -> Said:
     """From an assistant's message. A text `thought`, as we write it, is the whole thought, even if it is empty."""
     text, thought = text_and_thought(reply.get("content"))
-    field = first_of(reply, THOUGHTS)
-    require(isinstance(field, str | None), f"a thought must be text, not {field!r:.60}")
+    apart = first_of(reply, THOUGHTS)
+    require(isinstance(apart, str | None), f"a thought must be text, not {apart!r:.60}")
     inline, answer = split_thought(text)
-    thoughts = {part.strip() for part in (field, thought, inline) if part and part.strip()}
-    if reply.get("thought") is not None and (inline or "") != field.strip():
-        thoughts, answer = {field.strip()}, text
+    thoughts = {part.strip() for part in (apart, thought, inline) if part and part.strip()}
+    if reply.get("thought") is not None and (inline or "") != apart.strip():
+        thoughts, answer = {apart.strip()}, text
     if len(thoughts) > 1:
         raise Unusable("a reply holds two different thoughts")
     ends = [reply["finish"]] if reply.get("finish") else map(reply.get, fields.FINISHES)  # ours is the latest word
@@ -165,8 +166,8 @@ def as_message(turn: Any) -> Row:
     turn = tidied(turn)
     refuse_unsupported(turn)
     role = str(first_of(turn, ("role", "from"))).strip().lower()
-    if role in ("tool", "function", "function_call", "observation"):
-        raise Unusable("tool calls are not supported")
+    if role in ("function", "function_call", "observation"):
+        raise Unusable("tool calls are read only in OpenAI's layout, with 'tool_calls' and the role 'tool'")
     require(role in ROLES, f"the role '{role}' is not system, user or assistant. The message has {', '.join(turn)}")
     return turn | {"role": ROLES[role], "content": first_of(turn, ("content", "value"))}
 
@@ -204,8 +205,8 @@ def turns(row: Row) -> list[Row]:
     elif system:
         chat.insert(0, {"role": "system", "content": system})
     for name in (name for name in fields.MATERIAL if row.get(name) and name not in used):
-        shown = plain(" ".join(texts_in([turn["content"] for turn in chat])))
-        if not all(plain(text) in shown for text in texts_in(row[name])):
+        given = plain(" ".join(texts_in([turn["content"] for turn in chat])))
+        if not all(plain(text) in given for text in texts_in(row[name])):
             main = next(key for key in (*CHATS, *PROMPTS) if key in used)
             raise Unusable(f"cannot tell how '{main}' and '{name}' make one prompt: join them, or rename '{name}'")
     return chat
@@ -230,19 +231,50 @@ def check_length(*texts: str) -> None:
     require(length <= MAX_CHARACTERS, f"{length:,} characters of text is over the limit of {MAX_CHARACTERS:,}")
 
 
+def tool_call(call: Any) -> Row:
+    """With its arguments decoded, as servers give them to a template."""
+    match call:
+        case {"function": {"name": str(), "arguments": str(text)} as function}:
+            return call | {"function": function | {"arguments": parse_json(text or "{}", "a tool's arguments in JSON")}}
+        case {"function": {"name": str()}}:
+            return call
+    raise UserError("each of 'tool_calls' needs a 'function' with a 'name'")
+
+
 def history(chat: list[Row]) -> list[Message]:
-    """The turns before a reply, without any earlier thoughts."""
-    require(chat and chat[-1]["role"] == "user", "the last of a prompt's 'messages' must be the user's")
+    """The turns before a reply. Only one that calls tools keeps its thought, which a template may show again."""
+    require(chat and chat[-1]["role"] in ("user", "tool"), "the last of a prompt's 'messages' must be the user's")
     messages = []
     for turn in chat:
-        require(turn.get("content") is not None, "a message needs text as 'content'")
+        require(turn.get("content") is not None or turn.get("tool_calls"), "a message needs text as 'content'")
         reply = said(turn) if turn["role"] == "assistant" else None
         if reply and reply.error == "no </think>":
             raise Unusable("an earlier reply has no </think>")
-        content = reply.answer if reply else text_and_thought(turn["content"])[0]
-        messages.append({"role": turn["role"], "content": content})
-    check_length(*(message["content"] for message in messages))
+        message = {"role": turn["role"], "content": reply.answer if reply else text_and_thought(turn["content"])[0]}
+        if calls := turn.get("tool_calls"):
+            require(reply and isinstance(calls, list), "'tool_calls' must be a list, in an assistant's message")
+            message["tool_calls"] = list(map(tool_call, calls))
+            message |= {"reasoning_content": reply.thought} if reply and reply.thought else {}
+        if turn["role"] == "tool":
+            message |= {name: turn[name] for name in ("name", "tool_call_id") if turn.get(name)}
+        messages.append(message)
+    check_length(*texts_in(messages))
     return messages
+
+
+def template_options(row: Row) -> Row:
+    """What a row gives the model's template beside its messages."""
+    row = tidied(row)
+    tools, options = row.get("tools") or [], row.get("chat_template_kwargs") or {}
+    require(isinstance(tools, list) and isinstance(options, dict), "'tools' or 'chat_template_kwargs' is malformed")
+    check_length(*texts_in([tools, options]))
+    return options | ({"tools": tools} if tools else {})
+
+
+def shown(message: Message) -> str:
+    """A turn as text, for a judge or for telling prompts apart."""
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", []))
+    return "\n".join([message["content"], *calls])
 
 
 def conversation(row: Row) -> list[Message]:
@@ -254,6 +286,7 @@ def conversation(row: Row) -> list[Message]:
 def prompt_row(row: Row) -> Row:
     """The row in our own layout: a text as `prompt` or else a list as `messages`, and a gold `answer` if it has one."""
     row, messages = tidied(row), conversation(row)
+    template_options(row)  # so that a fault in them shows with its line
     if isinstance(verl := row.get("reward_model"), dict) and row.get("answer") is None:
         row["answer"] = verl.get("ground_truth")
     if row.get("messages") == messages or (not messages[1:] and row.get("prompt") == messages[0]["content"]):
@@ -267,6 +300,8 @@ def exchange(row: Row) -> tuple[list[Message], Said | None]:
     """A row's prompt, and the reply to learn if it has one: the last that the row does not exclude from training."""
     row = tidied(row)
     chat = reply_beside(row, turns(row))
+    for holder in (row, *chat):
+        refuse_unsupported(holder | {"tool_calls": True} if holder.get("role") == "tool" else holder, fields.TEMPLATED)
     weights = [first_of(turn, fields.WEIGHTS) for turn in chat]
     require(all(weight in (None, 0, 1) for weight in weights), "a turn's weight must be 0 or 1")
     if chat[-1]["role"] != "assistant":

@@ -1,4 +1,4 @@
-"""Replies from an OpenAI-compatible server, for the teacher and the judge, and a store that keeps them.
+"""Replies from an OpenAI-compatible server, for the teacher, the judge and switch.py, and a store that keeps them.
 
 Each reply is stored as it arrives, under a hash of what was asked, so a rerun asks only for the rest.
 """
@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from threading import Lock
 
@@ -53,6 +53,7 @@ class Completion:
     answer: str = ""
     error: str | None = None  # why it cannot be used
     status: int | None = 200  # any other, or None, means that the server wrote no reply
+    usage: Row = field(default_factory=dict)  # its counts of tokens
 
 
 def key_of(*question: object) -> str:
@@ -107,10 +108,22 @@ class Client:
         fields = {"model": self.model} | fields | self.fields
         return {name: value for name, value in fields.items() if value is not None}
 
-    def post(self, body: Row) -> Completion:
+    def models(self) -> dict[str, Row]:
+        """What the server lists, by name."""
+        try:
+            return {model["id"]: model for model in self.api.get("/models", cast_to=object)["data"]}
+        except (self.openai.APIError, LookupError, TypeError) as error:
+            cause = str(getattr(error, "status_code", "no answer"))
+            raise UserError(
+                f"--url lists no models ({cause}): it must end in /v1, and may need --key-variable"
+            ) from error
+
+    def post(
+        self, body: Row, path: str = "/chat/completions", read: Callable[[Row], Completion] = read_completion
+    ) -> Completion:
         """A fault of one request comes back as its error. One that all would share ends the command."""
         try:
-            return read_completion(self.api.post("/chat/completions", body=body, cast_to=object))
+            return read(self.api.post(path, body=body, cast_to=object))
         except self.openai.APIStatusError as error:
             status = error.status_code
             require(status not in (401, 403), f"the server refused the key ({status}): see --key-variable")
@@ -122,7 +135,7 @@ class Client:
         except self.openai.APIConnectionError as error:
             raise UserError("cannot reach the server at --url") from error
         except (LookupError, TypeError, AttributeError, ValueError, UserError):
-            return Completion(error="not a chat completion", status=None)
+            return Completion(error="not a chat completion" if "chat" in path else "not a completion", status=None)
 
     def probe(self, role: str, body: Row) -> None:
         """One request, so that a model that is gone or a broken server shows before any long work."""

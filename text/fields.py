@@ -14,15 +14,18 @@ ALIASES = ("aliases", "answer_aliases", "answers")  # further right answers, bes
 
 # These are part of the question. They are refused unless their text is in the prompt already.
 MATERIAL = ("input", "context", "contexts", "passage", "options", "choices", "instructions", "history", *PROMPTS[1:])
+# In a prompt these go to the model's template. They are refused in a row to learn from, and in a reply.
+TEMPLATED = {"tools", "tool_calls", "chat_template_kwargs"}
 # These are always refused.
-UNSUPPORTED = {"tools", "functions", "tool_calls", "function_call", "documents", "response_format", "refusal"}
+UNSUPPORTED = {"functions", "function_call", "tool_choice", "documents", "response_format", "refusal"}
 UNSUPPORTED |= {"image", "images", "video", "videos", "audio", "audios"}
-UNSUPPORTED |= {"chat_template", "chat_template_kwargs", "enable_thinking", "continue_final_message"}
+UNSUPPORTED |= {"chat_template", "enable_thinking", "continue_final_message"}
+NO_EFFECT = {"tool_choice": "auto", "response_format": {"type": "text"}}  # which many clients send unasked
 
 # A table holds these as text.
 LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
 LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts"}
 NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
 
-KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *UNSUPPORTED, *LISTS, *NUMBERS}
+KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *TEMPLATED, *UNSUPPORTED, *LISTS, *NUMBERS}
 KNOWN |= {"id", "answer", "domain", "category", "baseline", "role", "content"}

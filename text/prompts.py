@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ops.packing import Example
-from runtime.settings import Mode
-from text.chats import conversation
+from runtime.log import UserError, require
+from runtime.settings import Mode, Sampling
+from text.chats import conversation, template_options
 from text.dial import Choice
 from text.rows import Row, refuse
 from text.template import Chat, Switch
@@ -102,13 +103,27 @@ def closing_places(prompt: Prompt, chat: Chat, budget: int | None) -> range:
     return range(start, start + len(chat.newline + chat.closing))
 
 
+def started(prompt: Prompt, key: str, settings: Sampling, chat: Chat, context: int) -> Sequence:
+    """`key` names its stream of random numbers."""
+    limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, context)
+    forced = chat.switch.shared if chat.switch and prompt.choice else prompt.opening
+    rng, closing = random.Random(f"{settings.seed} {key}"), closing_places(prompt, chat, settings.think_budget)
+    return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), closing.start)
+
+
+def encode_prompt(row: Row, chat: Chat, context: int, mode: Mode) -> Prompt:
+    ids, opening = chat.prompt(conversation(row), mode, template_options(row))
+    length = len(ids) + len(opening)
+    require(length < context, f"a prompt of {length} tokens leaves no room in a context of {context}")
+    return Prompt(row, mode, ids, opening)
+
+
 def encode_prompts(rows: list[Row], chat: Chat, context: int, mode: Mode, path: str | None = None) -> list[Prompt]:
-    prompts = []
-    for number, row in enumerate(rows):
-        ids, opening = chat.prompt(conversation(row), mode)
-        if (length := len(ids) + len(opening)) >= context:
-            refuse(path, number, f"a prompt of {length} tokens leaves no room in a context of {context}")
-        prompts.append(Prompt(row, mode, ids, opening))
+    prompts: list[Prompt] = []
+    try:
+        prompts.extend(encode_prompt(row, chat, context, mode) for row in rows)
+    except UserError as error:
+        refuse(path, len(prompts), str(error))
     return prompts
 
 

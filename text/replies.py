@@ -1,11 +1,13 @@
 """Replies that exist already, ours or another program's: what they say, and which prompt each one answers."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from runtime.log import require
+from text import chats
 from text.chats import check_length, conversation, first_of, plain, reply_beside, said, tidied, turns
 from text.fields import CHATS, PROMPTS, THOUGHTS
 from text.rows import Row, grouped, read_rows, whole
@@ -18,6 +20,7 @@ def reply_fields(row: Row) -> Row:
     beside = isinstance(row.get("response"), str) or first_of(row, (*CHATS, *PROMPTS)) is None
     *_, last = reply_beside(row, [{"role": "user"}] if beside else turns(row))
     require(last["role"] == "assistant", f"needs text as 'response'. Found {', '.join(row)}")
+    chats.refuse_unsupported(last, {"tool_calls"})
     reply = said(last)
     check_length(reply.answer)
     for name in ("tokens", "dpo_round"):
@@ -63,7 +66,9 @@ def id_of(row: Row) -> str | None:
 
 
 def text_of(row: Row) -> tuple[str, ...]:
-    return tuple(plain(turn["content"]) for turn in conversation(row))
+    """What tells one prompt from another."""
+    options = [json.dumps(options, sort_keys=True)] if (options := chats.template_options(row)) else []
+    return (*(plain(chats.shown(turn)) for turn in conversation(row)), *options)
 
 
 def join(prompts: list[Row], paths: Iterable[str | Path]) -> tuple[list[list[Row]], int]:

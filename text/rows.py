@@ -24,6 +24,10 @@ WRAPPERS = ("data", "rows", "examples", "items", "records", "instances")  # as i
 UNREAD = {b"PK\3\4": "a workbook or a zip file", b"\xff\xfe": "UTF-16 text", b"\xfe\xff": "UTF-16 text"}
 
 
+class Unparsed(str):
+    """A line of JSON. Its fault, if it has one, is then that of one row and not of the file."""
+
+
 def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
     first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
@@ -32,7 +36,7 @@ def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
         yield f"line {number}", NEXT
         require(len(line) <= MAX_LINE, f"a line or a JSON array may hold at most {MAX_LINE >> 20} MiB")
         if text := line.strip("\ufeff \t\n"):  # files that were joined have a byte-order mark each
-            value = parse_json(text)
+            value = parse_json(text) if first else Unparsed(text)
             if first and isinstance(value, dict) and not KNOWN & set(map(str.casefold, value)):
                 value = next((value[name] for name in WRAPPERS if isinstance(value.get(name), list)), value)
             if first and isinstance(value, list):
@@ -61,15 +65,22 @@ def placed_rows(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"data row {number + 1}", NEXT
 
 
-def read_rows(path: str | Path, convert: Callable[[Row], T]) -> Iterator[T]:
-    """Convert each row of a file. A UserError from `convert` gains the file's name and the place."""
+def read_rows(
+    path: str | Path, convert: Callable[[Row], T], skip: Callable[[str, str], None] | None = None
+) -> Iterator[T]:
+    """Convert each row of a file. A row's UserError gains the file's name and the place, or else goes to `skip`."""
     where, empty = str(path), True
     try:
         for place, row in placed_rows(Path(path)):
             where = f"{path}, {place}"
             if row is not NEXT:
                 empty = False
-                yield convert(checked(row))
+                try:
+                    yield convert(checked(parse_json(row) if isinstance(row, Unparsed) else row))
+                except UserError as error:
+                    if not skip:
+                        raise
+                    skip(str(error), place)
     except UnicodeError as error:
         raise UserError(f"{where}: not valid UTF-8 text") from error
     except UserError as error:
@@ -79,12 +90,12 @@ def read_rows(path: str | Path, convert: Callable[[Row], T]) -> Iterator[T]:
     require(not empty, f"{path} has no rows")
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, expected: str = "one JSON object a line, or one array of them, or a .csv file") -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         cause = error if "\n" in text else getattr(error, "msg", error)  # only an array has lines of its own
-        raise UserError(f"expected one JSON object a line, or one array of them, or a .csv file ({cause})") from error
+        raise UserError(f"expected {expected} ({cause})") from error
 
 
 def checked(row: Any) -> Row:

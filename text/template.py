@@ -20,7 +20,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -29,13 +29,20 @@ from tokenizers import AddedToken, Tokenizer
 from runtime.log import UserError, require
 from runtime.settings import Mode
 from text.chats import END_THINK, THINK, Demonstration, Message
+from text.rows import Row
 
 START, END = "<|im_start|>", "<|im_end|>"
+REPLYING = {"add_generation_prompt": True}
 
 # We render only prompts with it. The rest is for servers and transformers, which must get the text that we train on.
 TEMPLATE = Path(__file__).with_name("template.jinja").read_text()
 
 FORCE = "{%% if add_generation_prompt and force_thinking and enable_thinking is not false %%}{{ %s }}{%% endif %%}"
+
+# For a template that opens a reply itself: stop where the two openings part, unless the request gives a mode.
+STOP = """{%% set whole %%}%(own)s{%% endset %%}{%% if add_generation_prompt and enable_thinking is not false %%}\
+{%% set opening = %(direct)s if whole.endswith(%(direct)s) else %(think)s %%}{{ whole[:-(opening | length)] }}\
+{{ %(think)s if force_thinking else %(shared)s }}{%% else %%}{{ whole }}{%% endif %%}"""
 
 # Strings that no user can type. MARK precedes a real control token; BREAK splits a typed one.
 MARK, BREAK = f"\x00{uuid.uuid4().hex}", f"x{uuid.uuid4().hex}x"
@@ -133,9 +140,15 @@ class Chat:
         """With `force_thinking`, where some text can force a thought. A model that chooses needs a way to be told."""
         if not self.switch or self.switch.form == "inside" or "force_thinking" in str(self.template):
             return self.template
-        if self._prompt([{"role": "user", "content": "?"}], "think")[1]:  # enable_thinking does it
+        own, openings = str(self.template).removesuffix("\n"), self._usual
+        if openings["auto"][1]:
+            texts = {
+                name: json.dumps(self.decode(getattr(self.switch, name))) for name in ("think", "direct", "shared")
+            }
+            return STOP % (texts | {"own": own})
+        if openings["think"][1]:  # enable_thinking does it
             return self.template
-        return str(self.template).removesuffix("\n") + FORCE % json.dumps(self.decode(self.switch.think))
+        return own + FORCE % json.dumps(self.decode(self._lead + self.switch.think))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -155,22 +168,32 @@ class Chat:
         sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         return sandbox.from_string(str(self.template), self.names | {"raise_exception": raise_exception})
 
-    def _text(self, messages: list[Message], **options: bool) -> str:
+    def _hidden(self, value: Any) -> Any:
+        """With each typed tag in it broken up."""
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._hidden, value))
+        return self._control.sub(lambda tag: BREAK.join(tag[0]), value) if isinstance(value, str) else value
+
+    def _text(self, messages: list[Message], options: Row) -> str:
         """Messages through the model's template. Typed tags are hidden from it, then put back as text."""
-        hidden = [m | {"content": self._control.sub(lambda tag: BREAK.join(tag[0]), m["content"])} for m in messages]
+        uses_tools = options.get("tools") or any("tool_calls" in m or m["role"] == "tool" for m in messages)
+        require(not uses_tools or "tool" in str(self.template), "the model's chat template has no place for tools")
         try:
             usual = {"tools": None, "documents": None, "add_generation_prompt": False}  # as in transformers
-            text = self._jinja.render(usual | options, messages=hidden, strftime_now=self.now.strftime)
+            given = self._hidden(usual | options | {"messages": messages})
+            text = self._jinja.render(given, strftime_now=self.now.strftime)
         except Exception as error:  # a template can raise anything
             raise UserError(f"the model's chat template failed: {error}") from error
         return self._control.sub(lambda tag: self._marked.get(tag[0], tag[0]), text).replace(BREAK, "")
 
-    def render(self, messages: list[Message], **options: bool) -> list[int]:
-        return self.encode(self._text(messages, **options))
+    def render(self, messages: list[Message], **options: Any) -> list[int]:
+        return self.encode(self._text(messages, options))
 
-    def _prompt(self, messages: list[Message], mode: Mode) -> tuple[list[int], list[int]]:
-        options = {} if mode == "auto" else {"enable_thinking": mode == "think"}
-        return self._split(self.render(messages, add_generation_prompt=True, **options))
+    def _prompt(self, messages: list[Message], mode: Mode, options: Row) -> tuple[list[int], list[int]]:
+        options = options | ({} if mode == "auto" else {"enable_thinking": mode == "think"})
+        return self._split(self.encode(self._text(messages, options | REPLYING)))
 
     def _split(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """A prompt, and the opening of the reply that it ends in: its last run of think tags and blank space."""
@@ -184,19 +207,30 @@ class Chat:
         return ids[:cut], ids[cut:]
 
     @cached_property
+    def _usual(self) -> dict[Mode, tuple[list[int], list[int]]]:
+        """A plain prompt and its reply's opening, in each mode."""
+        return {mode: self._prompt([{"role": "user", "content": "?"}], mode, {}) for mode in get_args(Mode)}
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        """Blank space that the model writes before either opening, as GLM does. We count it as part of the prompt."""
+        auto, direct = (self._usual[mode][0][-1:] for mode in ("auto", "direct"))
+        return direct if direct != auto and not self.decode(direct).strip() else []
+
+    @cached_property
     def switch(self) -> Switch | None:
         """None if the template leaves the model no choice of mode."""
         if not self.template or None in (self.think_id, self.end_think_id):
             return None
-        modes: list[Mode] = ["auto", "think", "direct"]
-        auto, think, direct = (self._prompt([{"role": "user", "content": "?"}], mode)[1] for mode in modes)
-        if self.think_id in auto and self.end_think_id not in auto:
-            return Switch("inside", [], [self.end_think_id])
-        if auto or self.end_think_id not in direct:
+        auto, think, direct = (self._usual[mode][1] for mode in ("auto", "think", "direct"))
+        if self.end_think_id not in direct:
+            return Switch("inside", [], [self.end_think_id]) if self.think_id in auto else None
+        if self.end_think_id in think:
             return None
         if direct == [self.end_think_id]:
             return Switch("bare", [self.think_id], direct)
-        return Switch("empty-thought", think or [self.think_id, *self.encode("\n")], direct)
+        blank = self.encode("\n") if direct[1:2] != [self.end_think_id] else []
+        return Switch("empty-thought", think if think[1:] else [self.think_id, *blank], direct)
 
     @property
     def switch_position(self) -> int:
@@ -223,13 +257,18 @@ class Chat:
 
     def _opened(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """A hybrid's prompt, and any opening that the template adds, as SmolLM3's does after a /no_think."""
-        return (ids, []) if self.switch and self.switch.form == "inside" else self._split(ids)
+        assert self.switch
+        ids, opening = (ids, []) if self.switch.form == "inside" else self._split(ids)
+        unasked = opening == self.switch.think == self._usual["auto"][1]  # as Qwen3.5's is. We stop at the switch
+        return ids + ([] if opening else self._lead), self.switch.shared if unasked else opening
 
-    def prompt(self, messages: list[Message], mode: Mode = "auto") -> tuple[list[int], list[int]]:
+    def prompt(
+        self, messages: list[Message], mode: Mode = "auto", options: Row | None = None
+    ) -> tuple[list[int], list[int]]:
         """The prompt's ids, and the opening of the reply. A hybrid sees the template's default prompt in any mode."""
         if not self.switch:
-            return self._prompt(messages, mode)
-        ids, opening = self._opened(self.render(messages, add_generation_prompt=True))
+            return self._prompt(messages, mode, options or {})
+        ids, opening = self._opened(self.encode(self._text(messages, (options or {}) | REPLYING)))
         return ids, opening if mode == "auto" else self.switch.opening(mode)
 
     def examples(self, batch: list[Demonstration]) -> Iterator[tuple[list[int], list[int]]]:
@@ -237,7 +276,7 @@ class Chat:
         switch, newline = self.switch, self.decode(self.newline)
         assert switch
         direct = self.closing if switch.form == "inside" else switch.direct
-        prompts = self.encode_batch([self._text(row.messages, add_generation_prompt=True) for row in batch])
+        prompts = self.encode_batch([self._text(row.messages, row.options | REPLYING) for row in batch])
         thoughts = self.encode_batch([row.thought and row.thought + newline for row in batch])
         answers = self.encode_batch([row.answer for row in batch])
         for prompt, thought, answer in zip(prompts, thoughts, answers, strict=True):
@@ -249,10 +288,10 @@ class Chat:
         opened = ids[0] == self.think_id or (self.switch is not None and self.switch.form == "inside")
         return opened and self.end_think_id not in ids and bool(self.visible(ids))
 
-    def user_turn(self, messages: list[Message]) -> list[int]:
-        """The prompt up to the text of its last turn, from where the model can write that turn itself."""
+    def user_turn(self, earlier: list[Message], options: Row) -> list[int]:
+        """The prompt up to the text of the user's next turn, from where the model can write that turn itself."""
         blank = uuid.uuid4().hex
-        return self.encode(self._text([*messages[:-1], {"role": "user", "content": blank}]).partition(blank)[0])
+        return self.encode(self._text([*earlier, {"role": "user", "content": blank}], options).partition(blank)[0])
 
     def visible(self, ids: list[int]) -> list[int]:
         """What to show of a reply as it grows: all of it, less the opening of a direct one."""

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from model import ModelConfig, Rope
-from runtime.log import require
+from runtime.log import UserError, require
 
 Json = dict[str, Any]
 FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "smollm3", "llama")
@@ -16,10 +16,22 @@ FIXED: Json = {
     "use_sliding_window": False,
     "rope_interleaved": False,
     "partial_rotary_factor": 1,
-    "quantization_config": None,
     "mlp_only_layers": [],
     "decoder_sparse_step": 1,
 }
+
+
+def text_part(settings: Json) -> Json:
+    """A multimodal model keeps its text model's settings apart."""
+    return settings.get("text_config") or settings
+
+
+def is_ours(settings: Json) -> bool:
+    """Can model.py run it?"""
+    try:
+        return bool(model_config(version_4(settings)))
+    except (UserError, KeyError):
+        return False
 
 
 def version_4(settings: Json) -> Json:

@@ -43,6 +43,16 @@ python llama.cpp/convert_hf_to_gguf.py FOLDER --outfile model.gguf && llama-serv
 
 A request gives the template its arguments in `chat_template_kwargs`.{caveat}
 """
+ADAPTER = """
+This LoRA makes its base model, BASE, decide for itself when to think.
+A request turns thinking off with `enable_thinking: false`.
+
+```bash
+vllm serve BASE --enable-lora --lora-modules switch=FOLDER{template}    # then ask for the model "switch"
+python llama.cpp/convert_lora_to_gguf.py FOLDER --base BASE --outfile switch.gguf
+llama-server -m base.gguf --lora switch.gguf{llama}
+```
+"""
 BARE = " llama.cpp makes this form think on every prompt: train with `sft.py --switch empty-thought` to serve there."
 
 
@@ -63,3 +73,11 @@ def card(command: str, settings: dict[str, Any], chat: Chat) -> str:
         sglang_parser="deepseek-r1" if form == "inside" else "qwen3",
         caveat=BARE if form == "bare" else "",
     )
+
+
+def adapter_card(settings: dict[str, Any], chat: Chat) -> str:
+    def flag(name: str) -> str:  # an adapter cannot change the template, so the server must be given it
+        return f" {name} FOLDER/chat_template.jinja" if chat.exported_template() != chat.template else ""
+
+    head = HEAD.format(command="switch.py", settings=json.dumps(settings, indent=2)).replace("transformers", "peft", 1)
+    return head + ADAPTER.format(template=flag("--chat-template"), llama=flag("--chat-template-file"))

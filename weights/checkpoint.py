@@ -6,6 +6,7 @@ for each expert, as on the hub. Only a model stacks them.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,13 +28,14 @@ from ops.shards import fill
 from runtime.files import digest, fingerprint
 from runtime.log import UserError, require
 from text.template import Chat
-from weights.architecture import Json, model_config, version_4
+from weights.architecture import Json, is_ours, model_config, text_part, version_4
 
 Module = TypeVar("Module", bound=nn.Module)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 SIDE_FILES = ("*.txt", "*.md", "*.model", "*.tiktoken", "*.py", "*.yaml", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+ORIGINAL = "give the Hugging Face model that it was made from. switch.py --url can still sample from its server"
 STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # what each holds of an expert
 
 
@@ -50,6 +52,10 @@ class Checkpoint:
     def config(self) -> ModelConfig:
         return model_config(self.settings)
 
+    @property
+    def context(self) -> int:
+        return self.config.context if is_ours(self.settings) else text_part(self.settings)["max_position_embeddings"]
+
 
 @contextmanager
 def naming(name: str) -> Iterator[None]:
@@ -64,18 +70,29 @@ def naming(name: str) -> Iterator[None]:
         raise UserError(f"{name}: {error}") from error
 
 
-def read_config(name: str) -> ModelConfig:
+def read_settings(name: str, foreign: bool = False) -> Json:
+    """Its config.json, before any weights are fetched. Unless it may be `foreign`, model.py must be able to run it."""
     with naming(name):
+        require(
+            not re.search(r"(?i)[.-]gguf(:\w+)?$", name) or Path(name).is_dir(), f"this is a GGUF model: {ORIGINAL}"
+        )
         folder = locate(name, ["*.json", "*.jinja"])
         if not (folder / "config.json").is_file():
+            require(not any(folder.glob("*.gguf")), f"this is a GGUF model: {ORIGINAL}")
             adapter = "this is a LoRA adapter, not a whole model: merge it into its base model first"
             raise UserError(adapter if (folder / "adapter_config.json").exists() else "no config.json")
-        return model_config(version_4(read_json(folder / "config.json")))
+        settings = read_json(folder / "config.json")
+        quantised = settings.get("quantization_config") or settings.get("quantization")
+        require(not quantised, f"this model is quantised (it has a quantization_config): {ORIGINAL}")
+        if foreign and not is_ours(settings):
+            return settings
+        model_config(version_4(settings))
+        return version_4(settings)
 
 
-def fetch(name: str) -> Path:
+def fetch(name: str, foreign: bool = False) -> Path:
     """The folder with all of a model's files, for a Hugging Face folder, a training run's folder or a hub id."""
-    read_config(name)  # refuse what we cannot run before the download
+    read_settings(name, foreign)
     with naming(name):
         folder = locate(name, [SINGLE])  # which comes before any index
         folder = locate(name, weight_files(folder))
@@ -88,16 +105,20 @@ def fetch(name: str) -> Path:
         return folder
 
 
-def read(name: str, now: datetime | None = None) -> Checkpoint:
-    """`now` is the time that its template sees."""
-    folder = fetch(name)
+def read(name: str, now: datetime | None = None, foreign: bool = False) -> Checkpoint:
+    """`now` is the time that its template sees. A foreign model's tensors stay just as its files have them."""
+    folder, settings = fetch(name, foreign), read_settings(name, foreign)
     with naming(name):
-        settings = version_4(read_json(folder / "config.json"))
-        config, chat = model_config(settings), read_chat(folder, settings)
+        chat = read_chat(folder, text_part(settings))
         chat.now = now or chat.now
-        require(chat.vocab_size <= config.vocab_size, "the tokenizer has more tokens than the model has rows")
+        require(
+            chat.vocab_size <= text_part(settings)["vocab_size"],
+            "the tokenizer has more tokens than the model has rows",
+        )
         weights = {key: tensor for file in weight_files(folder) for key, tensor in load_file(folder / file).items()}
-    if config.tie_word_embeddings and HEAD in weights:  # transformers ties only a head that has no weights of its own
+    if not is_ours(settings):
+        return Checkpoint(name, settings, chat, weights, folder=folder)
+    if model_config(settings).tie_word_embeddings and HEAD in weights:  # transformers ties no head that has its own
         if torch.equal(weights.setdefault(EMBEDDING, weights[HEAD]), weights[HEAD]):
             del weights[HEAD]
         else:
@@ -106,17 +127,17 @@ def read(name: str, now: datetime | None = None) -> Checkpoint:
     return Checkpoint(name, settings, chat, per_expert(weights), folder=folder)
 
 
-def digests(name: str) -> dict[str, str]:
+def digests(name: str, foreign: bool = False) -> dict[str, str]:
     """The SHA-256 of each file that makes this model what it is."""
-    folder = fetch(name)
+    folder = fetch(name, foreign)
     names = ["config.json", "generation_config.json", *TOKENIZER, *weight_files(folder)]
     paths = [folder / name for name in names if (folder / name).exists()]
     with ThreadPoolExecutor() as pool:
         return dict(zip((path.name for path in paths), pool.map(digest, paths), strict=True))
 
 
-def identify(name: str) -> str:
-    return fingerprint(digests(name))
+def identify(name: str, foreign: bool = False) -> str:
+    return fingerprint(digests(name, foreign))
 
 
 def per_expert(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from runtime.files import files_in, write_json
 from runtime.log import UserError, progress
 from text.template import Chat
-from weights.architecture import Json
+from weights.architecture import Json, is_ours, text_part
 from weights.checkpoint import EMBEDDING, INDEX, TOKENIZER, Checkpoint, read_json
 
 SHARD_BYTES = 5 * 10**9
@@ -63,8 +63,11 @@ def write_tokenizer(folder: Path, chat: Chat) -> None:
     write_json(folder / "tokenizer_config.json", settings | chat.names)
 
 
-def write_adapter(folder: Path, base: Checkpoint, tensors: dict[str, Tensor], alpha: int) -> None:
-    """A LoRA in PEFT's layout, with the tokenizer and template that go with it. Names end in .lora_a and .lora_b."""
+def write_adapter(folder: Path, base: Checkpoint, tensors: dict[str, Tensor], alpha: int | None = None) -> None:
+    """A LoRA in PEFT's layout, with the tokenizer and template that go with it. Names end in .lora_a and .lora_b.
+
+    With no `alpha`, their product is the change just as it is.
+    """
     folder.mkdir(parents=True)
     copy_side_files(folder, base)
     for name in ("config.json", "generation_config.json"):  # else it would pass for a whole model
@@ -73,7 +76,7 @@ def write_adapter(folder: Path, base: Checkpoint, tensors: dict[str, Tensor], al
     where = str(base.folder) if Path(base.name).is_dir() else base.name  # a run's model lies inside its folder
     ranks = {name.removesuffix(".lora_a"): len(tensor) for name, tensor in tensors.items() if name.endswith(".lora_a")}
     settings: Json = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": where}
-    settings |= {"r": max(ranks.values()), "lora_alpha": alpha, "target_modules": list(ranks)}
+    settings |= {"r": max(ranks.values()), "lora_alpha": alpha or max(ranks.values()), "target_modules": list(ranks)}
     write_json(folder / "adapter_config.json", settings)
     peft = {name: name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight") for name in tensors}
     named = {f"base_model.model.{peft[name]}": tensor.contiguous() for name, tensor in tensors.items()}
@@ -101,9 +104,10 @@ def write(
     copy_side_files(folder, model)
     stops = {"eos_token_id": model.chat.stop_ids}
     # SGLang refuses a top_k of 0, transformers one of -1, and transformers reads an absent one as 50.
-    every_token = {"top_k": model.config.vocab_size} if generation.get("top_k") == 0 else {}
-    dtype = str(model.weights[EMBEDDING].dtype).removeprefix("torch.")
-    write_json(folder / "config.json", model.settings | {"torch_dtype": dtype} | stops)
+    every_token = {"top_k": text_part(model.settings)["vocab_size"]} if generation.get("top_k") == 0 else {}
+    if is_ours(model.settings):  # another's has been copied as it is
+        dtype = str(model.weights[EMBEDDING].dtype).removeprefix("torch.")
+        write_json(folder / "config.json", model.settings | {"torch_dtype": dtype} | stops)
     write_json(folder / "generation_config.json", generation | stops | every_token)
     (folder / "README.md").write_text(card, encoding="utf-8")
     write_tokenizer(folder, model.chat)
