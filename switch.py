@@ -185,9 +185,11 @@ def write(
 
     indices = block.spare(fitted.others, 2 if guard.any() else 1)
     old = block.mlp[indices]
-    new = fit_neurons(block.head, direct_id, old.removed(fitted.at_switch), fitted.others, margin, guard)
+    new = fit_neurons(block.head, direct_id, replace(fitted, at_switch=old.removed(fitted.at_switch)), margin, guard)
     new = new[: len(indices)].to(old.gate.dtype)
 
+    common = fitted.copies > 1
+    unseen += Reading(fitted.at_switch[common], fitted.others[:0], fitted.copies[common])
     odds = probe.log_odds(unseen.at_switch.n @ margin, unseen.at_switch.n @ guard)
     measures = check.measure(block.head, direct_id, old, new, unseen, odds)
     if not check.failure(measures):

@@ -25,7 +25,7 @@ def measure(head: Head, direct_id: int, old: Neurons, new: Neurons, unseen: Read
     before[:, direct_id] = after[:, direct_id] = -1e4  # which leaves the tokens that open a thought, and any junk
     moved = head.divergence(unseen.others.x, edited(unseen.others))
     return {
-        "mismatch": (thinks - odds.sigmoid()).abs().mean().item(),
+        "mismatch": ((thinks - odds.sigmoid()).abs() * unseen.copies).sum().item() / unseen.copies.sum().item(),
         "first_token_kl": (thinks * divergence(before, after)).mean().item(),
         "mean_kl": moved.mean().item(),
         "largest_kl": moved.max().item(),

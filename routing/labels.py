@@ -30,7 +30,9 @@ class Labels:
     def __init__(self, rows: list[Row]) -> None:
         self.rows, groups = rows, grouped(rows, text_of).values()
         self.groups = [group for group in groups if {row["asked"] for row in group} == set(MODES)]
-        random.Random(0).shuffle(self.groups)  # so that any part of them is a fair sample
+        random.Random(0).shuffle(self.groups)
+        # A prompt that has recurred will recur, so the edit is fitted to it. Those seen once stand for new ones.
+        self.groups.sort(key=lambda group: sum(row["asked"] == "think" for row in group) == 1)
         self.rewards, self.tokens, cut_off = np.zeros((3, len(self.groups), len(MODES)))  # each mode's mean
         for n, group in enumerate(self.groups):
             values = np.array([penalised(group), list(map(all_tokens, group)), list(map(is_cut_off, group))])

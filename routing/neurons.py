@@ -16,7 +16,7 @@ from torch import Tensor
 from ops.draw import log_odds_against
 from routing.block import SHUT, Head, Neurons
 from routing.probe import GUARD_PUSH, Probe, Ridge, log_odds, spread
-from routing.states import States
+from routing.states import Reading, States
 
 OPEN = 10.0  # the input of the choice neuron's gate at the switch
 FOREIGN, FAMILIAR = 50.0, 0.97  # the guard's gate on an invented prompt, and the share of the user's that pass it
@@ -64,15 +64,18 @@ def fit_guard(familiar: States, invented: States, others: States) -> Probe | Non
     return Probe(gate, held_out) if (held_out > 0).sum() <= most else None
 
 
-def fit_neurons(head: Head, direct_id: int, switch: States, others: States, margin: Tensor, guard: Tensor) -> Neurons:
+def fit_neurons(head: Head, direct_id: int, reading: Reading, margin: Tensor, guard: Tensor) -> Neurons:
     """The states at the switch lack the output of the neurons that these will replace."""
-    switch = switch[:: 1 + len(switch) // 400]
-    ridge, sizes, logits = Ridge(switch.n), head.size(switch.x), head.logits(switch.x)
-    one = ridge.fit(torch.ones(len(switch))).weights
-    gates = torch.stack([fit_gate(OPEN * one, switch.n, others.n, SHUT), guard])
+    some = torch.arange(len(reading.copies)) % (1 + len(reading.copies) // 400) == 0
+    some |= reading.copies > max(1, int(reading.copies.sum()) // 400)  # and every common prompt
+    switch, others, copies = reading.at_switch[some], reading.others, reading.copies[some]
+    ridge, sizes, logits = Ridge(switch.n, copies.numpy()), head.size(switch.x), head.logits(switch.x)
+    one, scale = ridge.fit(torch.ones(len(switch))).weights, switch.scale[:, 0] / switch.scale.mean()
+    level = ridge.fit(OPEN / scale).weights  # it opens wider where a shared expert's own gate is narrow
+    gates = torch.stack([fit_gate(level, switch.n.repeat_interleave(copies.clamp(max=32), 0), others.n, SHUT), guard])
 
     # A first guess, in which a unit along `down` takes one nat from the log-odds of thinking.
-    opening = F.silu(switch.n @ gates[0]).clamp(min=1) * switch.scale[:, 0] / switch.scale.mean()
+    opening = F.silu(switch.n @ gates[0]).clamp(min=1) * scale
     own = log_odds_against(logits, direct_id) * sizes[:, 0] / sizes.mean()
     up = ridge.fit(own / opening).weights + margin / opening.mean()
     direct = torch.tensor([direct_id])
@@ -94,7 +97,8 @@ def fit_neurons(head: Head, direct_id: int, switch: States, others: States, marg
         after = torch.addr(unscaled, amounts, head.rows @ down) / head.size(torch.addr(switch.x, amounts, down))
         rest = after.index_fill(1, direct, -1e4)
         total = rest.logsumexp(1)
-        missed = F.binary_cross_entropy_with_logits(total - after[:, direct_id], thinks)
-        return missed + 10 * (thinks * (total - (first_tokens * rest).sum(1))).mean() + 1e-3 * change[0].square().sum()
+        missed = F.binary_cross_entropy_with_logits(total - after[:, direct_id], thinks, reduction="none")
+        each = missed + 10 * thinks * (total - (first_tokens * rest).sum(1))
+        return (copies * each).sum() / copies.sum() + 1e-3 * change[0].square().sum()
 
     return nudged(minimise(loss, torch.zeros(2, len(up)), 100))

@@ -114,7 +114,12 @@ class Served:
         trials = [replace(prompt, mode="think", opening=chat.switch.think) for prompt in prompts[:TRIALS]]
         replies = [reply.example for reply in self.sample(trials, greedy, 0, None) if "refused" not in reply.row]
         require(replies, "the server refuses the prompts: is its context too short for them?")
-        drawn = [Example(reply.ids, reply.prompt_length + len(chat.switch.think)) for reply in replies]
+        # A server returns text, which may not encode back to its tokens where a thought ends. So compare the thoughts.
+        ends = [[*reply.ids[reply.prompt_length :], chat.end_think_id].index(chat.end_think_id) for reply in replies]
+        drawn = [
+            Example(reply.ids[: reply.prompt_length + end + 1], reply.prompt_length + len(chat.switch.think))
+            for reply, end in zip(replies, ends, strict=True)
+        ]
         ours = torch.cat([head.logits(states.x).argmax(1) for states in read(drawn)]).numpy()
         share = np.mean(ours == np.concatenate([reply.ids[reply.prompt_length :] for reply in drawn]))
         found = f"--model finds {share:.0%} of the server's greedy tokens likeliest"

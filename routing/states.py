@@ -61,9 +61,11 @@ class Reading:
 
     at_switch: States  # a row for each prompt
     others: States  # elsewhere in the replies
+    copies: Tensor  # how often each prompt occurs
 
     def __add__(self, more: "Reading") -> "Reading":
-        return Reading(States.joined([self.at_switch, more.at_switch]), States.joined([self.others, more.others]))
+        at_switch, others = States.joined([self.at_switch, more.at_switch]), States.joined([self.others, more.others])
+        return Reading(at_switch, others, torch.cat([self.copies, more.copies]))
 
 
 def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int) -> Reading:
@@ -72,17 +74,22 @@ def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstrat
     The longest reply runs whole. The rest are excerpts, so that the tokens come from many prompts.
     """
     assert chat.switch
+    lead = len(chat.lead)  # which a served model writes itself, so the gates must stay shut there too
     prompts = (chat.prompt(group[0].messages, "auto", group[0].options)[0] for group in groups)
-    starts = [Example(np.array([*ids, *chat.switch.shared, chat.switch.direct_id]), len(ids)) for ids in prompts]
+    opening = [*chat.switch.shared, chat.switch.direct_id]
+    starts = list(read([Example(np.array(ids + opening), len(ids) - lead) for ids in prompts]))
 
-    shown = [reply for group in groups for reply in group]
+    shown = [reply for group in groups for reply in {(one.thought, one.answer): one for one in group}.values()]
     excerpts = [replace(reply, thought=reply.thought[:EXCERPT], answer=reply.answer[:EXCERPT]) for reply in shown]
     texts = chat.examples([max(shown, key=lambda reply: len(reply.thought)), *excerpts])
     longest, *examples = (Example(np.array(prompt + reply)[:context], len(prompt)) for prompt, reply in texts)
     count = np.searchsorted(np.cumsum([example.reply_length for example in examples]), tokens)
-    parts = (states[torch.arange(len(states)) != chat.switch_position] for states in read([longest, *examples[:count]]))
-    others = States.joined([part[:: 1 + 4 * len(part) // tokens] for part in parts])
-    return Reading(States.joined([states[-1:] for states in read(starts)]), others)
+    bodies = (states[chat.switch_position + 1 :] for states in read([longest, *examples[:count]]))
+    others = States.joined(
+        [*(part[:: 1 + 4 * len(part) // tokens] for part in bodies), *(part[:-1] for part in starts)]
+    )
+    copies = torch.tensor([max(1, sum(bool(reply.thought) for reply in group)) for group in groups])
+    return Reading(States.joined([states[-1:] for states in starts]), others, copies)
 
 
 def sampled_replies(groups: list[list[Row]]) -> list[list[Demonstration]]:

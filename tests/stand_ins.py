@@ -47,13 +47,13 @@ FOREIGN = {
 def foreign(run, family, folder, steps):
     """A family that model.py cannot run, with the toy's tokenizer, trained from random weights to think always."""
     tokenizer = AutoTokenizer.from_pretrained(run / "sft/model")
-    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
     sizes |= {"eos_token_id": tokenizer.convert_tokens_to_ids("<|im_end|>"), "pad_token_id": tokenizer.pad_token_id}
     sizes |= FOREIGN.get(family, {})
     torch.manual_seed(0)
     if family.startswith("qwen3_5"):  # as on the hub, the text model lies inside a multimodal one
-        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
         sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
         sizes["rope_parameters"] |= {"mrope_section": [3, 3, 2]}
         model = AutoModelForImageTextToText.from_config(
@@ -63,7 +63,7 @@ def foreign(run, family, folder, steps):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
     tokenizer.chat_template = GLM if family == "glm4_moe" else QWEN3_5
     tokenizer.save_pretrained(folder)
-    train(model, tokenizer, run, steps, 3e-3).save_pretrained(folder)
+    train(model, tokenizer, run, steps, 2e-3).save_pretrained(folder)
     return folder
 
 

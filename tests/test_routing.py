@@ -65,7 +65,7 @@ def test_the_switch_keeps_most_of_thinkings_gain_from_200_prompts(model, toy, tm
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4_moe"])
 def test_a_family_that_only_transformers_runs_gets_a_switch_from_its_server(family, toy, server, tmp_path):
-    model = stand_ins.foreign(toy, family, tmp_path / family, steps=3000)
+    model = stand_ins.foreign(toy, family, tmp_path / family, steps=1500)
     server.respond = stand_ins.completions(model)
     found = train(switch, model, toy, tmp_path / "out", url=server.url)
     assert found["easy"]["thinks"] <= 0.1 and found["hard"]["thinks"] >= 0.85, found

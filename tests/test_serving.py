@@ -2,18 +2,24 @@
 
 import json
 import os
+import random
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from string import Template
 
 import openai
 import pytest
 from jinja2 import TemplateError
 
-from helpers import assistant, hf_tokenizer, save, save_hybrid, user
+import sft
+import stand_ins
+from helpers import ROOT, assistant, command, hf_tokenizer, save, save_hybrid, save_random, user, write_rows
 from training import sharding
 from weights import checkpoint
 from weights.hybrid import with_switch
@@ -77,17 +83,18 @@ def test_top_k_suits_both_sglang_and_transformers(exported):
 
 
 @pytest.fixture(scope="module")
-def llama(request, tmp_path_factory):
-    """A client of llama-server, with default flags, on an export of SmolLM2."""
-    converter = os.environ.get("SGT_GGUF_CONVERTER")
-    if not (converter and shutil.which("llama-server")):
+def converter():
+    if not (os.environ.get("SGT_GGUF_CONVERTER") and shutil.which("llama-server")):
         pytest.skip("needs llama-server on the PATH, and convert_hf_to_gguf.py named in SGT_GGUF_CONVERTER")
-    folder, source = tmp_path_factory.mktemp("llama"), with_switch(checkpoint.read(request.getfixturevalue("smollm")))
-    save(sharding.load(source, frozen=True), source, folder / "model")
-    subprocess.run([sys.executable, converter, folder / "model", "--outfile", folder / "model.gguf"], check=True)
+    return Path(os.environ["SGT_GGUF_CONVERTER"])
+
+
+@contextmanager
+def serving(*words):
+    """A client of llama-server."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with subprocess.Popen(["llama-server", "-m", folder / "model.gguf", "--port", str(port), "-t", "1"]) as process:
+    with subprocess.Popen([*words, "--port", str(port), "-t", "1"], stderr=subprocess.DEVNULL) as process:
         try:
             client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
             while not answers(client):
@@ -96,6 +103,16 @@ def llama(request, tmp_path_factory):
             yield client
         finally:
             process.terminate()
+
+
+@pytest.fixture(scope="module")
+def llama(converter, smollm, tmp_path_factory):
+    """With default flags, on an export of SmolLM2."""
+    folder, source = tmp_path_factory.mktemp("llama"), with_switch(checkpoint.read(smollm))
+    save(sharding.load(source, frozen=True), source, folder / "model")
+    subprocess.run([sys.executable, converter, folder / "model", "--outfile", folder / "model.gguf"], check=True)
+    with serving("llama-server", "-m", folder / "model.gguf") as client:
+        yield client
 
 
 def answers(client):
@@ -114,3 +131,52 @@ def test_llama_server_lets_the_model_choose_and_keeps_tags_out_of_the_answer(tex
     chat = [user("1 + 1"), assistant("<think>\n\n</think>\n\n2"), user([{"type": "text", "text": "2 + 2"}])]
     message = llama.chat.completions.create(model="", messages=chat, extra_body=body).choices[0].message
     assert (message.content, getattr(message, "reasoning_content", "").strip()) == ("4", thought)
+
+
+def test_the_service_pages_commands_from_the_log_to_the_served_adapter(converter, smollm, tmp_path):
+    """On a small Llama with SmolLM2's tokenizer and a template like Qwen3.5's. Its colours need a thought."""
+    rng, model = random.Random(0), tmp_path / "sft/model"
+    sums, colours = ([f"{text} {n}?" for n in range(30)] for text in ("What is 0 times", "Which colour has flag"))
+    lessons = [{"prompt": text, "thought": thought, "response": "0"} for text in sums for thought in ("Nil.", "")]
+    lessons += [{"prompt": text, "thought": "Look.", "response": "red"} for text in colours]
+    lessons += [{"prompt": text, "thought": "", "response": "blue"} for text in colours]
+    save_random(
+        tmp_path / "base", "llama", vocab_size=49152, hidden_size=64, initializer_range=0.02, tie_word_embeddings=True
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(Path(smollm, name), tmp_path / "base" / name)
+    data = write_rows(tmp_path / "sft.jsonl", rng.sample(lessons, len(lessons)))
+    command(
+        sft, model=tmp_path / "base", data=data, epochs=20, batch_tokens=400, lr=4e-3, val_share=0, out=model.parent
+    )
+    (model / "chat_template.jinja").write_text(stand_ins.QWEN3_5)
+    subprocess.run(
+        [sys.executable, converter, model, "--outtype", "f32", "--outfile", tmp_path / "base.gguf"], check=True
+    )
+
+    log = write_rows(tmp_path / "log.jsonl", [{"messages": [user(text)]} for text in sums[5:] + colours[5:]])
+    names = {
+        "MODEL": model,
+        "LOG": log,
+        "OUT": tmp_path / "out",
+        "LLAMA": converter.parent,
+        "BASE": tmp_path / "base.gguf",
+    }
+    page = (ROOT / "docs/service.md").read_text()
+
+    def lines(start):
+        found = re.findall(rf"(?m)^{start}.*", page)
+        return [Template(line).substitute(names).replace("python", sys.executable, 1).split() for line in found]
+
+    with serving("llama-server", "-m", names["BASE"]) as client:
+        names["URL"] = client.base_url
+        for words in lines("python "):
+            subprocess.run(words, cwd=ROOT, check=True)
+    with serving(*lines("llama-server ")[0]) as client:
+        asked = (
+            client.chat.completions.create(model="", messages=[user(text)], temperature=0)
+            for text in sums[:5] + colours[:5]
+        )
+        replies = [reply.choices[0].message for reply in asked]
+    found = [(reply.content.strip(), getattr(reply, "reasoning_content", "").strip()) for reply in replies]
+    assert found == [("0", "")] * 5 + [("red", "Look.")] * 5

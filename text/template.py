@@ -41,7 +41,7 @@ FORCE = "{%% if add_generation_prompt and force_thinking and enable_thinking is 
 
 # For a template that opens a reply itself: stop where the two openings part, unless the request gives a mode.
 STOP = """{%% set whole %%}%(own)s{%% endset %%}{%% if add_generation_prompt and enable_thinking is not false %%}\
-{%% set opening = %(direct)s if whole.endswith(%(direct)s) else %(think)s %%}{{ whole[:-(opening | length)] }}\
+{%% set opening = %(direct)s if whole.endswith(%(direct)s) else %(think)s %%}{{ whole[:0 - (opening | length)] }}\
 {{ %(think)s if force_thinking else %(shared)s }}{%% else %%}{{ whole }}{%% endif %%}"""
 
 # Strings that no user can type. MARK precedes a real control token; BREAK splits a typed one.
@@ -148,7 +148,7 @@ class Chat:
             return STOP % (texts | {"own": own})
         if openings["think"][1]:  # enable_thinking does it
             return self.template
-        return own + FORCE % json.dumps(self.decode(self._lead + self.switch.think))
+        return own + FORCE % json.dumps(self.decode(self.lead + self.switch.think))
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -212,7 +212,7 @@ class Chat:
         return {mode: self._prompt([{"role": "user", "content": "?"}], mode, {}) for mode in get_args(Mode)}
 
     @cached_property
-    def _lead(self) -> list[int]:
+    def lead(self) -> list[int]:
         """Blank space that the model writes before either opening, as GLM does. We count it as part of the prompt."""
         auto, direct = (self._usual[mode][0][-1:] for mode in ("auto", "direct"))
         return direct if direct != auto and not self.decode(direct).strip() else []
@@ -260,7 +260,7 @@ class Chat:
         assert self.switch
         ids, opening = (ids, []) if self.switch.form == "inside" else self._split(ids)
         unasked = opening == self.switch.think == self._usual["auto"][1]  # as Qwen3.5's is. We stop at the switch
-        return ids + ([] if opening else self._lead), self.switch.shared if unasked else opening
+        return ids + ([] if opening else self.lead), self.switch.shared if unasked else opening
 
     def prompt(
         self, messages: list[Message], mode: Mode = "auto", options: Row | None = None

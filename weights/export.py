@@ -73,6 +73,7 @@ def write_adapter(folder: Path, base: Checkpoint, tensors: dict[str, Tensor], al
     for name in ("config.json", "generation_config.json"):  # else it would pass for a whole model
         (folder / name).unlink(missing_ok=True)
     write_tokenizer(folder, base.chat)
+    (folder / "chat_template.jinja").write_text(base.chat.exported_template() or "", encoding="utf-8")  # for a server
     where = str(base.folder) if Path(base.name).is_dir() else base.name  # a run's model lies inside its folder
     ranks = {name.removesuffix(".lora_a"): len(tensor) for name, tensor in tensors.items() if name.endswith(".lora_a")}
     settings: Json = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": where}
