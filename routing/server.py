@@ -20,7 +20,7 @@ from text.prompts import Prompt, Sample, Sequence, started
 from text.rows import Row
 from text.template import Chat
 
-TRIALS, TRIAL_TOKENS, AGREEMENT = 12, 32, 0.8  # greedy replies, and the share of their tokens that must be ours too
+TRIALS, TRIAL_TOKENS, AGREEMENT = 16, 32, 0.87  # greedy replies, and the share of their tokens that must be ours too
 
 
 class Refused(UserError):

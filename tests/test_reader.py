@@ -398,3 +398,14 @@ def test_gold_answers_with_no_reward_are_asked_about_and_nothing_is_downloaded(m
 def test_the_default_reward_model_is_announced(capsys):
     assert default_reward([{"prompt": "Q", "answer": None}]) == "Nexusflow/Athene-RM-8B"
     assert "16 GB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+def test_the_blank_reasoning_that_vllm_and_sglang_give_a_direct_reply_is_no_thought(name):
+    from text.client import read_completion
+    from text.replies import reply_fields
+
+    message = {"role": "assistant", "content": "\n\n4", name: "\n\n"}
+    assert reply_fields({"response": message, "prompt": "Q"})["mode"] == "direct"
+    assert demonstration({"messages": [user("Q"), message]}).thought == ""
+    assert read_completion({"choices": [{"message": message, "finish_reason": "stop"}]}).thought == ""

@@ -60,7 +60,7 @@ def test_a_server_that_fails_midway_loses_no_finished_reply(trained, served, tmp
     numbers, answered = count(), []
 
     def failing(request):
-        if next(numbers) >= 55:
+        if next(numbers) >= 75:
             return 503
         answered.append(request)
         return respond(request)
