@@ -34,6 +34,7 @@ from training import sharding
 from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
 from training.pairs import (
     Pair,
+    alpha_towards,
     diagnostics,
     examples_of,
     forecast,
@@ -54,6 +55,8 @@ class Config(Online):
 
     alpha: float = 1.3
     """The price of thinking. 0 makes it free. An `alpha` in a prompt's row overrides it."""
+    think_rate: float | None = None
+    """Aim to think on this share of the prompts: each round then sets its own alpha, in place of --alpha."""
     alpha_per_1k: float = 0.0
     """A further price for each thousand tokens of thought."""
     beta: float = 0.1
@@ -71,6 +74,7 @@ class Config(Online):
         flags.require_positive(self, "beta", "pairs_per_update")
         require(math.isfinite(self.alpha + self.alpha_per_1k), "--alpha and --alpha-per-1k must be finite numbers")
         require(0 <= (self.anchor or 0) < math.inf, "--anchor must be 0 or a positive number")
+        require(self.think_rate is None or 0 < self.think_rate < 1, "--think-rate must lie between 0 and 1")
 
 
 def dpo_tr_loss(scores: Tensor, lengths: Tensor, label: Tensor) -> Tensor:
@@ -106,6 +110,13 @@ def choose_pair(group: list[Sample], rng: random.Random) -> Pair | None:
 def choose_pairs(groups: list[list[Sample]], round: int, config: Config) -> list[Pair]:
     rng = random.Random(f"{config.seed} pairs {round}")
     return [pair for group in groups if (pair := choose_pair(group, rng))]
+
+
+def with_alpha(config: Config, groups: list[list[Sample]], pairs: list[Pair]) -> Config:
+    """The settings for one round's pairs. They follow from its replies alone, so a resumed round gets the same."""
+    if config.think_rate is None:
+        return config
+    return replace(config, alpha=alpha_towards(config.think_rate, list(chain(*groups)), pairs, config.temperature))
 
 
 def pair_losses(log_ratios: Tensor, pairs: list[Pair], config: Config) -> Tensor:
@@ -162,7 +173,9 @@ def losses(
 
 def is_priced(rounds: Rounds, config: Config) -> bool:
     """If not, this is plain online DPO, with no choice of mode to learn."""
-    return bool(config.alpha or config.alpha_per_1k or any(row.get("alpha") for row in rounds.rows))
+    return bool(
+        config.alpha or config.think_rate or config.alpha_per_1k or any(row.get("alpha") for row in rounds.rows)
+    )
 
 
 def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
@@ -201,6 +214,7 @@ def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
 
             # Pair each prompt's best reply with its worst.
             pairs = choose_pairs(groups, round, config)
+            config = with_alpha(config, groups, pairs)
             mark_pairs_in_rows(pairs)
             rounds.save_replies(round, groups)
 
@@ -213,13 +227,14 @@ def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
                 rounds.end_update(round, totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
 
             # Write the round's line of metrics.jsonl. The state is saved on a timer, here or after an update.
-            rounds.end(round, groups, examples_of(pairs), pair_metrics(pairs))
+            rounds.end(round, groups, examples_of(pairs), pair_metrics(pairs) | {"alpha": config.alpha})
         rounds.finish(policy)  # saves the model
 
 
 def folder_name(config: Config) -> str:
     by_length = f"+{config.alpha_per_1k:g}per1k" if config.alpha_per_1k else ""
-    return f"sgt-alpha{config.alpha:g}{by_length}{'-balanced' if config.balanced else ''}"
+    aim = f"rate{config.think_rate:g}" if config.think_rate else f"alpha{config.alpha:g}"
+    return f"sgt-{aim}{by_length}{'-balanced' if config.balanced else ''}"
 
 
 @ranks.joined()
@@ -233,7 +248,8 @@ def main(config: Config) -> None:
     config, even_odds = suit_to_model(rounds, config)
     if config.dry_run:
         groups = rounds.scored_replies(1, saved=False)
-        return forecast(list(chain(*groups)), choose_pairs(groups, 1, config), partial(price, config=config))
+        pairs = choose_pairs(groups, 1, config)
+        return forecast(list(chain(*groups)), pairs, partial(price, config=with_alpha(config, groups, pairs)))
     train(rounds, config, even_odds)
 
 

@@ -15,7 +15,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from data import assorted, benchmarks, public, recipes, sources, words
+from data import assorted, benchmarks, intents, public, recipes, sources, words
 from data.settings import Splitting
 from data.sources import Problem
 from data.splitting import BothModes, Splitter, sft_pair
@@ -31,8 +31,8 @@ from text.overlap import Tests
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 
-WHOLE = (*sources.TASKS, "gsm8k", "words", "assorted")  # sources that come with their own splits and replies
-PARTS = {"assorted": ("gsm8k", "svamp")}  # the public sets in a source, each of which takes a --path
+WHOLE = (*sources.TASKS, "gsm8k", "words", "mixed", "assorted")  # sources with their own splits and replies
+PARTS = {"assorted": ("gsm8k", "svamp"), "mixed": ("mawps", "clinc150")}  # public sets, each of which takes a --path
 SCRATCH = ".pairs"  # a file that is written only to be read again
 Files = dict[str, Iterable[Row]]
 
@@ -42,9 +42,9 @@ class Config(Preset, Writing, Splitting):
     """Write sft.jsonl, direct.jsonl, prompts.jsonl, test.jsonl and benchmarks, as far as the sources have them."""
 
     source: tuple[str, ...]
-    """tiny, smol, worded, gsm8k, words or assorted alone. Or any of openthoughts3, r1-distill, ultrafeedback, chats,
-    and the benchmarks aime24, aime25, olympiadbench, math500, gsm8k-test, gpqa, ifeval, livecodebench, arena-hard and
-    arena-creative."""
+    """tiny, smol, worded, gsm8k, words, mixed or assorted alone. Or any of openthoughts3, r1-distill, ultrafeedback,
+    chats, and the benchmarks aime24, aime25, olympiadbench, math500, gsm8k-test, gpqa, ifeval, livecodebench,
+    arena-hard and arena-creative."""
     out: str
     """The folder to write to."""
     path: tuple[str, ...] = ()
@@ -132,9 +132,13 @@ def from_problems(config: Config, draft: Path) -> Files:
     [name], rng = config.source, random.Random(config.seed)
     if name == "assorted":
         return {**assorted.read(config.paths, config.prompts_size or 240, config.test_size or 120, rng)}
-    path = config.paths[name]
     if name not in sources.TASKS:
-        whole = words.read(path, config.test_path) if name == "words" else sources.gsm8k(path, config.test_path, rng)
+        if name == "mixed":
+            whole = intents.added_to(words.read(config.paths["mawps"], with_svamp=False), config.paths["clinc150"])
+        elif name == "words":
+            whole = words.read(config.paths[name], config.test_path)
+        else:
+            whole = sources.gsm8k(config.paths[name], config.test_path, rng)
         sft, prompts = whole.sft[: config.sft_size], whole.prompts[: config.prompts_size]
         splits = sources.Splits(sft, prompts, whole.test[: config.test_size], whole.validation)
     else:

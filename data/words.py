@@ -56,16 +56,16 @@ def svamp_problem(row: Row) -> Problem:
     return Problem(f"{column(row, 'body')} {column(row, 'question')}", "", answer, answer, "svamp")
 
 
-def files(names: list[str], path: str | None, scratch: str) -> list[Path]:
+def files(names: list[str], path: str | None, scratch: str, source: str = SOURCE) -> list[Path]:
     if path:
         return public.files("", "", path)
     for name in names:
-        with urlopen(f"{SOURCE}/{name}", timeout=60) as response:
+        with urlopen(f"{source}/{name}", timeout=60) as response:
             Path(scratch, Path(name).name).write_bytes(response.read())
     return [Path(scratch, Path(name).name) for name in names]
 
 
-def read(path: str | None, test_path: str | None) -> Splits:
+def read(path: str | None, test_path: str | None = None, with_svamp: bool = True) -> Splits:
     """Of MAWPS, a sixth each for the test and for DPO-tr, a tenth for validation, and the rest for SFT.
 
     The split is the same for every seed, so that no seed is tested on what another's settings were chosen by.
@@ -73,7 +73,8 @@ def read(path: str | None, test_path: str | None) -> Splits:
     rng = random.Random(0)
     with TemporaryDirectory() as scratch:
         found = {key(p.prompt): p for p in public.read(files(MAWPS, path, scratch), mawps_problem) if p}
-        svamp = {key(p.prompt): p for p in public.read(files(SVAMP, test_path, scratch), svamp_problem)}
+        beyond = files(SVAMP, test_path, scratch) if with_svamp else []
+        svamp = {key(p.prompt): p for p in public.read(beyond, svamp_problem)}
     problems = [found[name] for name in sorted(found.keys() - svamp.keys())]
     rng.shuffle(problems)
     sixth, tenth = len(problems) // 6, len(problems) // 10

@@ -3,35 +3,46 @@ source "$(dirname "$0")/common.sh"
 
 run prepare.py --out "$data"
 run sft.py --data "$data/sft.jsonl" --out "$OUT/sft"
+from=(--model "$OUT/sft" --data "$data/prompts.jsonl")
+held_out=$data/validation.jsonl
+[[ -f $held_out ]] || held_out=$data/test.jsonl
 
 # evaluate NAME MODEL FLAGS...
 evaluate() { run eval.py --model "${@:2}" --data "$data/test.jsonl" --out "$seed/report/$1"; }
-rows=() think=() direct=()
+rows=() think=() direct=() sweep=()
 row() { evaluate "$@"; rows+=("$seed/report/$1"); }
+
+# trained NAME MODEL: a row, and has training damaged either kind of reply?
+trained() {
+    row "$@"
+    evaluate "$1,-always-thinking" "$2" --mode think
+    evaluate "$1,-never-thinking" "$2" --mode direct
+    think+=("$seed/report/$1,-always-thinking") direct+=("$seed/report/$1,-never-thinking")
+}
 
 for SEED in $SEEDS; do
     seed=$OUT/seed$SEED
-    run dpo_tr.py --model "$OUT/sft" --data "$data/prompts.jsonl" --out "$seed/sgt"
-    run dpo_tr.py --model "$OUT/sft" --data "$data/prompts.jsonl" --balanced --out "$seed/sgt-balanced"
-    run grpo.py --model "$OUT/sft" --data "$data/prompts.jsonl" --balanced --out "$seed/adaptthink"
+    for alpha in $ALPHAS; do
+        run dpo_tr.py "${from[@]}" --anchor 0 --no-balanced --alpha "$alpha" --held-out "$held_out" --out "$seed/alpha$alpha"
+        run eval.py --responses "$seed/alpha$alpha"/held-out/round-*.jsonl --data "$held_out" --out "$seed/rounds/alpha$alpha"
+        sweep+=("$seed/rounds/alpha$alpha")
+    done
+    run dpo_tr.py "${from[@]}" --balanced --out "$seed/sgt-balanced"
+    run dpo_tr.py "${from[@]}" --think-rate 0.5 --out "$seed/sgt-rate"
+    run grpo.py "${from[@]}" --balanced --out "$seed/adaptthink"
     fit_switch "$seed/switch" --model "$OUT/sft" --think-rate 0.5
-    fit_switch "$seed/sgt-switch" --model "$seed/sgt" --think-rate 0.5
 
     row always-thinking "$OUT/sft" --mode think
     row never-thinking "$OUT/sft" --mode direct
-    row DPO-tr "$seed/sgt"
-    row DPO-tr-balanced,-dialled "$seed/sgt-balanced" --think-rate 0.5
+    think+=("$seed/report/always-thinking") direct+=("$seed/report/never-thinking")
+    for budget in $BUDGETS; do row "budget-$budget" "$OUT/sft" --mode think --think-budget "$budget"; done
+    trained "DPO-tr,-paper's-loss" "$seed/alpha$ALPHA"
+    trained DPO-tr,-anchored-loss "$seed/sgt-balanced"
+    trained DPO-tr,-think-rate-0.5 "$seed/sgt-rate"
     row AdaptThink "$seed/adaptthink"
     if [[ -d $seed/switch/model ]]; then row switch "$seed/switch"; fi
-    if [[ -d $seed/sgt-switch/model ]]; then row DPO-tr,-then-switch "$seed/sgt-switch"; fi
-
-    # Has DPO-tr damaged either kind of reply?
-    evaluate DPO-tr,-always-thinking "$seed/sgt" --mode think
-    evaluate DPO-tr,-never-thinking "$seed/sgt" --mode direct
-    think+=("$seed/report/always-thinking" "$seed/report/DPO-tr,-always-thinking")
-    direct+=("$seed/report/never-thinking" "$seed/report/DPO-tr,-never-thinking")
 done
 run plot.py --runs "${think[@]}" --out "$report/think"
 run plot.py --runs "${direct[@]}" --out "$report/direct"
-run plot.py --runs "${rows[@]}" --out "$report"
+run plot.py --runs "${rows[@]}" --rounds "${sweep[@]}" --out "$report"
 PYTHONPATH=$root "$PYTHON" -m report.costs "$OUT"/seed*/*

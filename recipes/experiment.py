@@ -26,13 +26,15 @@ class Config:
     full: bool = False
     """Compare all four models, sweep alpha, and draw every figure."""
     alphas: tuple[float, ...] = (0, 1.2, 2)
-    """The values that --full trains beside the preset's own."""
+    """The values that --full and --compare train beside the preset's own."""
     seed: int | None = None
     """Another seed for every stage."""
     compare: bool = False
     """Compare DPO-tr with AdaptThink and switch.py over --seeds, in runs/PRESET-comparison."""
     seeds: tuple[int, ...] = (0, 1, 2)
     """The seeds of --compare."""
+    budgets: tuple[int, ...] = ()
+    """For --compare: thinking budgets, in tokens, to set the methods against."""
 
     def __post_init__(self) -> None:
         require(not self.compare or (self.seed is None and not self.full), "--compare takes --seeds, and no --full")
@@ -75,6 +77,7 @@ def variables(config: Config) -> dict[str, str]:
         "HYBRID": hybrid,
         "REWARD": dpo.reward or ATHENE,
         "BENCHMARKS": " ".join(benchmarks),
+        "BUDGETS": " ".join(map(str, config.budgets)),
     }
     values |= {"ALPHA": f"{dpo.alpha:g}", "ALPHAS": " ".join(f"{a:g}" for a in sorted({*config.alphas, dpo.alpha}))}
     values |= {"SEED": config.seed, "SEEDS": " ".join(map(str, config.seeds)), "FULL": config.full, "JUDGED": judged}

@@ -26,6 +26,7 @@ def graded(row: Row) -> Row:
     turns, weight = conversation(row), row.get("judge_weight", 1)
     prompt = {"text": str(turns), "length": sum(len(turn["content"]) for turn in turns), "domain": domain(row)}
     place = {"number": row.get("prompt_number", 0), "round": row.get("dpo_round") or 0, "asked": row.get("asked")}
+    place["budgeted"] = bool(row.get("budgeted"))
     values = row["reward"] and row["reward"] * weight, row["mode"] == "think", all_tokens(row), weight, 1
     return prompt | place | dict(zip(SUMS, np.array(values, dtype=float), strict=True))
 
@@ -68,6 +69,12 @@ def by_length(never: pd.DataFrame, always: pd.DataFrame, prompts: list[str], bud
     return np.array(scores)
 
 
+def by_budget(points: list[np.ndarray], tokens: np.ndarray) -> np.ndarray:
+    """In each draw, the score at these tokens, on the line through the points: each is [MEASURES, draws]."""
+    scores, _, spent = np.array(points).transpose(1, 2, 0)  # [draws, points]
+    return np.array([np.interp(at, np.sort(x), y[x.argsort()]) for at, x, y in zip(tokens, spent, scores, strict=True)])
+
+
 @np.errstate(invalid="ignore", divide="ignore")
 def compare(methods: Methods, against: str, prompts: set[str]) -> Results:
     """Each method's measures. A difference is over the prompts that both sides have."""
@@ -81,6 +88,7 @@ def compare(methods: Methods, against: str, prompts: set[str]) -> Results:
 
     forced = [[name for name in methods if set(methods[name].asked) == {mode}] for mode in ("direct", "think")]
     ends = [names[0] for names in forced] if all(forced) else []  # never and always thinking: of several, the first
+    budgets = [name for name in forced[1][1:] if methods[name].budgeted.any()]
     results: dict[str, dict[str, np.ndarray]] = {}
     for name in methods:
         decides = not any(name in names for names in forced)
@@ -97,6 +105,8 @@ def compare(methods: Methods, against: str, prompts: set[str]) -> Results:
             row["at_rate"] = score - direct_score - thinks * (think_score - direct_score)
             row["at_tokens"] = score - direct_score - affordable * (think_score - direct_score)
             row["over_length"] = score - by_length(methods[ends[0]], methods[ends[1]], shared(name, *ends), tokens)
+        if ends and budgets and decides and (sides := on_shared(name, *ends, *budgets)):
+            row["over_budget"] = sides[0][0] - by_budget(sides[1:], sides[0][2])
     return {name: {key: with_interval(values) for key, values in row.items()} for name, row in results.items()}
 
 
@@ -118,6 +128,7 @@ def cells_of(results: Results, measure: str, against: str) -> list[Cells]:
         "at_rate": ("over random, same think rate", f"+{score}"),
         "at_tokens": ("over random, same tokens", f"+{score}"),
         "over_length": ("over prompt length, same tokens", f"+{score}"),
+        "over_budget": ("over a thinking budget, same tokens", f"+{score}"),
     }
 
     def cell(estimate: list[float], spec: str) -> str:

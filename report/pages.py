@@ -17,7 +17,7 @@ from runtime.log import require, say
 from text.rows import grouped
 
 CURVES = ["reward", "think_rate", "think_reward", "direct_reward", "think_tokens", "direct_tokens", "break_even_alpha"]
-CURVES += ["loss", "val_loss", "kl", "chosen_log_ratio", "rejected_log_ratio", "grad_norm"]
+CURVES += ["alpha", "loss", "val_loss", "kl", "chosen_log_ratio", "rejected_log_ratio", "grad_norm"]
 SPANS = "Seeds are averaged, and the 95% interval shown spans all of theirs."
 
 

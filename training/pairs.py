@@ -16,6 +16,8 @@ from text.rows import Row, domain, grouped
 from training.batches import MicroBatch, Terms
 from training.metrics import mean, rates
 
+PUSH = 10  # for --think-rate: a rate that is 0.1 too high raises alpha by 1
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -37,6 +39,15 @@ def thinking_wins(mixed: list[Pair]) -> Row:
     wins = mean(pair.label if pair.chosen.thinks else 1 - pair.label for pair in mixed)
     break_even = math.log(wins / (1 - wins)) if wins and wins < 1 else None  # JSON has no infinity
     return {"think_win_share": wins, "break_even_alpha": break_even}
+
+
+def alpha_towards(target: float, replies: list[Sample], pairs: list[Pair], temperature: float) -> float:
+    """The alpha at which the think rate would stay as it is, plus a push towards the target."""
+    wins = [pair.label if pair.chosen.thinks else 1 - pair.label for pair in pairs if pair.mixed]
+    break_even = math.log((1 + sum(wins)) / (1 + len(wins) - sum(wins)))  # a win and a loss more keep it finite
+    odds = [reply.row["think_logit"] for reply in replies if reply.row["think_logit"] is not None]
+    rate = mean(sigmoid(z / temperature) for z in odds)  # which is known even where the mode was forced
+    return break_even + PUSH * ((target if rate is None else rate) - target)
 
 
 def pair_metrics(pairs: list[Pair]) -> Row:

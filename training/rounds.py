@@ -34,7 +34,8 @@ from training.sharding import copy_weights
 from weights import checkpoint
 
 T = TypeVar("T")
-SHOWN = ("round", "think_rate", "p_think", "reward", "mixed_share", "think_win_share", "break_even_alpha", "loss", "kl")
+SHOWN = ["round", "think_rate", "p_think", "reward", "mixed_share", "think_win_share", "break_even_alpha", "alpha"]
+SHOWN += ["loss", "kl"]
 
 
 def training_row(reward: str | None, row: Row) -> Row:
