@@ -1,6 +1,6 @@
 """People's requests to an assistant, from CLINC150, each to be named by its intent. A thought gains nothing here.
 
-The thoughts are made by a rule: they list the request's three longest words, and never the intent.
+The thoughts are made by a rule: they list the request's three longest words, which tells the model nothing new.
 """
 
 import random
@@ -35,7 +35,8 @@ def parts(file: Row) -> list[list[Problem]]:
 def added_to(others: Splits, path: str | None) -> Splits:
     """Each split gains as many requests as it has problems, as far as they last. No seed changes which."""
     with TemporaryDirectory() as scratch:
-        train, validation, test = next(public.read(words.files([FILE], path, scratch, SOURCE), parts))
+        files = public.files("", "data_small.json*", path) if path else words.files([FILE], None, scratch, SOURCE)
+        train, validation, test = next(public.read(files, parts))
     rng = random.Random(0)
     for split in train, validation, test:
         rng.shuffle(split)

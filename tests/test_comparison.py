@@ -85,6 +85,16 @@ def test_the_router_by_length_thinks_on_the_longest_prompts_until_it_has_spent_a
     assert leads == pytest.approx([2 / 4 - 3 / 4] * 3) and "over_length" not in found["always"]
 
 
+def test_a_thinking_budget_is_met_at_the_same_tokens(tmp_path):
+    always = evaluation(tmp_path / "always", [1, 1, 1, 1], [1] * 4, "think")
+    never = evaluation(tmp_path / "never", [0, 0, 0, 1], [0] * 4, "direct")
+    budget = evaluation(tmp_path / "budget", [1, 1, 0, 1], [1] * 4, "think")
+    rows = [row | {"tokens": 12, "budgeted": True} for row in read_rows(tmp_path / "budget/rows.jsonl")]
+    write_rows(tmp_path / "budget/rows.jsonl", rows)
+    ours = evaluation(tmp_path / "ours", [1, 1, 1, 1], [1, 0, 0, 0])  # 8 tokens: half way from never to the budget
+    assert results(always, never, budget, ours)["ours"]["over_budget"][0] == pytest.approx(1 - (1 / 4 + 3 / 4) / 2)
+
+
 def test_the_router_by_length_weighs_verdicts_as_the_score_does(tmp_path):
     always = evaluation(tmp_path / "always", [1, 0], [1, 1], "think")
     never = evaluation(tmp_path / "never", [0, 0], [0, 0], "direct")
@@ -191,14 +201,15 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
         assert old in preset
         preset = preset.replace(old, new)
     (tmp_path / "small.toml").write_text(preset)
-    recipe(tmp_path, preset=tmp_path / "small.toml", compare=True, seeds=[3, 4], out=tmp_path)
+    flags = {"compare": True, "seeds": [3, 4], "alphas": [2], "budgets": [3]}
+    recipe(tmp_path, preset=tmp_path / "small.toml", **flags, out=tmp_path)
 
-    rows = [
-        line.split("|")[1].strip() for line in Path(tmp_path, "report/comparison.md").read_text().splitlines()[2:10]
-    ]
-    methods = ["DPO-tr", "DPO-tr balanced, dialled", "AdaptThink", "switch", "DPO-tr, then switch"]
-    assert rows == ["always thinking", "never thinking", "random router", *methods]
+    table = Path(tmp_path, "report/comparison.md").read_text()
+    methods = ["DPO-tr, paper's loss", "DPO-tr, anchored loss", "DPO-tr, think rate 0.5", "AdaptThink", "switch"]
+    rows = [line.split("|")[1].strip() for line in table.splitlines()[2:11]]
+    assert rows == ["always thinking", "never thinking", "budget 3", "random router", *methods]
+    assert "over a thinking budget" in table and (tmp_path / "report/rounds.pdf").exists()
     assert (tmp_path / "report/comparison.png").exists() and (tmp_path / "report/direct/comparison.md").exists()
-    costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-5:])
+    costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-6:])
     switch = len(read_rows(tmp_path / "seed3/switch/samples.jsonl"))
-    assert (costs["sgt"], costs["switch"]) == ("768", f"{switch:,}")
+    assert (costs["alpha2"], costs["switch"]) == ("768", f"{switch:,}")

@@ -282,3 +282,27 @@ def test_a_bare_model_is_anchored_when_balanced_and_a_run_says_what_it_will_samp
     command(dpo_tr, **flags, balanced=True, out=tmp_path / "out")
     said = capsys.readouterr().out
     assert "anchored, with weight 0.03" in said and "2 rounds will sample 24 replies" in said and "time_left" in said
+
+
+@pytest.mark.parametrize(
+    ("labels", "odds", "target", "expected"),
+    [
+        ([1, 1, 0.5, 0.5], 1, 0.5, math.log(4 / 2)),  # on target: three wins and a loss, and one more of each
+        ([1, 1], 4, 0.3, math.log(3) + 5),  # thinks on 80%
+        ([], 1 / 4, 0.7, -5),
+    ],
+)
+def test_a_rounds_alpha_is_the_break_even_plus_a_push_towards_the_think_rate(labels, odds, target, expected):
+    pairs = [Pair(reply("think"), reply("direct"), label) for label in labels]
+    pairs.append(Pair(reply("think"), reply("think"), 1))  # which says nothing about the modes
+    group = [reply("think"), reply("direct"), reply("direct", error="cut off")]
+    for sampled, logit in zip(group, [0.7 * math.log(odds)] * 2 + [None], strict=True):
+        sampled.row["think_logit"] = logit
+    assert dpo_tr.with_alpha(replace(CONFIG, think_rate=target), [group], pairs).alpha == pytest.approx(expected)
+    assert dpo_tr.with_alpha(CONFIG, [group], pairs).alpha == 1.3
+
+
+@pytest.mark.parametrize("rate", [0, 1, 30, math.nan])
+def test_a_think_rate_is_a_share(rate):
+    with pytest.raises(UserError, match="between 0 and 1"):
+        replace(CONFIG, think_rate=rate)

@@ -73,7 +73,7 @@ def test_sft_with_adapters_also_trains_the_rows_of_new_tokens(tmp_path):
     assert new["model.norm.weight"].equal(old["model.norm.weight"])
 
 
-@pytest.mark.parametrize("preset", ["tiny", "smol", "words", "1gpu", "paper"])
+@pytest.mark.parametrize("preset", ["tiny", "smol", "words", "mixed", "1gpu", "paper"])
 @pytest.mark.parametrize("module", [sft, dpo_tr])
 def test_every_preset_gives_adapters_a_higher_rate(preset, module):
     full, adapters = (parse(module.Config, module.__name__, ["--preset", preset, *more]) for more in ([], ["--lora=8"]))

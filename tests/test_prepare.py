@@ -1,6 +1,8 @@
 """Public sources and users' chats to our files: what is kept, what is dropped, and the teacher."""
 
 import csv
+import gzip
+import json
 import shutil
 from collections import Counter
 
@@ -245,6 +247,24 @@ def test_word_problems_have_right_steps_and_one_split_for_every_seed(public_data
     for _, answer in (chat for chat in chats if chat[1].get("reasoning_content")):
         steps = [line.split(" = ") for line in answer["reasoning_content"].splitlines()]
         assert all(eval(left) == int(right) for left, right in steps) and steps[-1][1] == answer["content"]
+
+
+def test_requests_join_the_word_problems_in_equal_shares_and_a_thought_only_quotes_its_request(public_data, tmp_path):
+    clinc = public_data / "clinc150/data_small.json.gz"
+    for seed in 0, 1:
+        paths = [f"mawps={public_data / 'mawps'}", f"clinc150={clinc.parent if seed else clinc}"]
+        command(prepare, source="mixed", path=paths, seed=seed, out=tmp_path / str(seed))
+    files = [read_rows(tmp_path / f"0/{name}.jsonl") for name in ("prompts", "validation", "test")]
+    assert files == [read_rows(tmp_path / f"1/{name}.jsonl") for name in ("prompts", "validation", "test")]
+    assert all(sum(row["domain"] == "intents" for row in rows) == len(rows) / 2 for rows in files)
+    official = {tuple(pair) for pair in json.loads(gzip.decompress(clinc.read_bytes()))["test"]}
+    tested = [row for row in files[2] if row["domain"] == "intents"]
+    assert {(row["prompt"].partition(": ")[2], row["answer"].replace(" ", "_")) for row in tested} <= official
+    chats = [row["messages"] for row in read_rows(tmp_path / "0/sft.jsonl")[::2] if row["domain"] == "intents"]
+    assert not {question["content"] for question, _ in chats} & {row["prompt"] for rows in files for row in rows}
+    for question, answer in chats:
+        listed = answer["reasoning_content"].removeprefix("The longest words are ")[:-1].split(", ")
+        assert all(word in question["content"] for word in listed)
 
 
 def test_another_teacher_under_the_same_name_is_asked_again(server, trained, tmp_path, monkeypatch):

@@ -87,6 +87,17 @@ def test_dpo_that_stopped_inside_a_round_samples_nothing_twice(
     assert figures(tmp_path / "run") == [pytest.approx(row, abs=1e-5) for row in figures(tmp_path / "whole")]
 
 
+def test_a_run_with_a_think_rate_logs_each_alpha_and_resumes_bit_for_bit(dpo_flags, tmp_path, monkeypatch):
+    command(dpo_tr, **dpo_flags, think_rate=0.2, out=tmp_path / "whole")
+    interrupt(monkeypatch, dpo_tr, "losses", 6, sigterm)
+    with pytest.raises(Stopped):
+        command(dpo_tr, **dpo_flags, think_rate=0.2, out=tmp_path / "run")
+    command(dpo_tr, **dpo_flags, think_rate=0.2, out=tmp_path / "run")
+    alphas = [[row["alpha"] for row in figures(tmp_path / name)] for name in ("whole", "run")]
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+    assert alphas[0] == alphas[1] and len(set(alphas[0])) == 3
+
+
 def test_a_run_in_bf16_resumes_bit_for_bit_and_auto_keeps_the_precision_that_it_began_with(dpo_flags, tmp_path):
     command(dpo_tr, **dpo_flags, dtype="bf16", out=tmp_path / "whole")
     command(dpo_tr, **dpo_flags | {"rounds": 1}, dtype="bf16", out=tmp_path / "run")
