@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ops.linear import Linear
+from ops.layers import Embedding, Linear, RMSNorm
 from ops.logprobs import token_logprobs
 
 # (layer, q, k, v) -> output. q and the output are [tokens, heads, head_dim]; k and v have kv_heads.
@@ -103,7 +103,7 @@ class Attention(nn.Module):
         self.k_proj = Linear(config.hidden_size, kv_size, "qkv" in config.biased)
         self.v_proj = Linear(config.hidden_size, kv_size, "qkv" in config.biased)
         self.o_proj: nn.Module = Linear(q_size, config.hidden_size, "o" in config.biased)
-        norm = nn.RMSNorm if config.qk_norm else nn.Identity
+        norm = RMSNorm if config.qk_norm else nn.Identity
         self.q_norm = norm(config.head_dim, config.rms_norm_eps)
         self.k_norm = norm(config.head_dim, config.rms_norm_eps)
 
@@ -140,9 +140,9 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """x: [picks, hidden_size] and weights: [picks], sorted by expert. Expert e's rows stop at ends[e]."""
-        gate, up = F.grouped_mm(x, self.gate_up_proj.mT, offs=ends).chunk(2, dim=1)
+        gate, up = F.grouped_mm(x, self.gate_up_proj.to(x.dtype).mT, offs=ends).chunk(2, dim=1)
         gated = F.silu(gate) * up * weights[:, None]  # weighted here, where the rows are narrowest
-        return F.grouped_mm(gated, self.down_proj.mT, offs=ends)
+        return F.grouped_mm(gated, self.down_proj.to(x.dtype).mT, offs=ends)
 
 
 class MoE(nn.Module):
@@ -185,9 +185,9 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.layer, self.rotates = layer, layer not in config.unrotated
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MoE(config) if config.num_experts else MLP(config)
 
     def before(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -214,13 +214,14 @@ class Backbone(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
+        self.compute: torch.dtype | None = None  # the dtype to compute in, if it is not that of the weights
         unfilled = torch.empty(config.vocab_size, config.hidden_size)
-        self.embed_tokens = nn.Embedding.from_pretrained(unfilled, freeze=False)
+        self.embed_tokens = Embedding.from_pretrained(unfilled, freeze=False)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, record: Record | None = None) -> Tensor:
-        x = self.embed_tokens(tokens)  # [tokens, hidden_size]
+        x = self.embed_tokens(tokens).to(self.compute or self.norm.weight.dtype)  # [tokens, hidden_size]
         cos, sin = (part.to(x.dtype) for part in rotation(self.config.rope, self.config.head_dim, positions))
         for block in self.layers:
             x, load = block(x, cos, sin, attend)
@@ -242,7 +243,7 @@ class LanguageModel(nn.Module):
         return (self.lm_head or self.model.embed_tokens).weight
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head)
+        return F.linear(hidden, self.head.to(hidden.dtype))
 
     def forward(
         self,

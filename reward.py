@@ -24,7 +24,7 @@ from torch import nn
 from graders import GRADERS, default_reward, functions, gradable, grader, part_for, parts
 from model import Backbone
 from ops.attention import packed_attention
-from ops.linear import Linear
+from ops.layers import Linear
 from ops.packing import flatten, pack
 from runtime import flags, journal, ranks
 from runtime.device import compute_dtype, device
@@ -118,9 +118,10 @@ class RewardModel:
             new = list({ids.tobytes(): ids for ids in texts if ids.tobytes() not in scores}.values())
             for indices in pack([len(ids) for ids in new], BATCH_TOKENS):
                 batch = [new[index] for index in indices]
-                tokens, positions, ends = flatten(batch, head.device)
-                hidden = modules["model"](tokens, positions, packed_attention([len(ids) for ids in batch], head.device))
-                scores.update(zip(map(np.ndarray.tobytes, batch), (hidden[ends].float() @ head).tolist(), strict=True))
+                # As a prompt with a reply of one token, a chat shares what it has in common with its neighbours.
+                layout = lay_out([Example(np.append(ids, 0), len(ids)) for ids in batch], head.device)
+                hidden = modules["model"](layout.tokens, layout.positions, layout.attend)[layout.scored]
+                scores.update(zip(map(np.ndarray.tobytes, batch), (hidden.float() @ head).tolist(), strict=True))
             for ids, text in zip(whole, texts, strict=True):
                 yield {"reward": scores[text.tobytes()]} | ({"shortened": True} if len(ids) > self.limit else {})
 

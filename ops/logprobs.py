@@ -33,9 +33,9 @@ def logit_gradients(hidden: Tensor, part: Tensor, targets: Tensor, lse: Tensor, 
 
         return triton_logprobs.logit_gradients(hidden, part, targets, lse, grad)
 
-    probs = ((hidden @ part.T).float() - lse[:, None]).exp()
-    one_hot = targets[:, None] == torch.arange(len(part), device=targets.device)
-    return (grad[:, None] * (one_hot.float() - probs)).to(hidden.dtype)
+    weighted = (hidden @ part.T).float().sub_(lse[:, None]).exp_().mul_(-grad[:, None])
+    here = (targets >= 0) & (targets < len(part))
+    return weighted.scatter_add_(1, (targets * here)[:, None], (grad * here)[:, None]).to(hidden.dtype)
 
 
 class TokenLogprobs(torch.autograd.Function):
@@ -63,4 +63,4 @@ class TokenLogprobs(torch.autograd.Function):
 
 def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """hidden: [tokens, width], weight: [vocabulary, width], targets: [tokens]. Returns fp32 [tokens]."""
-    return TokenLogprobs.apply(hidden.contiguous(), weight.contiguous(), targets.contiguous())
+    return TokenLogprobs.apply(hidden.contiguous(), weight.to(hidden.dtype).contiguous(), targets.contiguous())

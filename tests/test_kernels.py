@@ -12,7 +12,7 @@ import ops
 from helpers import ROOT, launch, reply
 from ops import logprobs
 from ops.attention import paged_attention
-from ops.linear import Packed
+from ops.layers import Packed
 from training.pairs import Pair
 
 

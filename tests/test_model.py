@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from ops.layers import Embedding
 from safetensors.torch import load_file, save_file
 
 from helpers import assistant, edit_json, hf_model, hf_tokenizer, logits, prompts_of, save, save_random, user, whole
@@ -171,3 +172,9 @@ def test_pickled_weights_are_not_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(UserError, match=r"no model\.safetensors"):
         checkpoint.read(str(folder))
+
+
+def test_a_common_tokens_gradient_is_summed_whole_in_bf16():
+    embedding = Embedding(4, 8, dtype=torch.bfloat16)
+    embedding(torch.zeros(2048, dtype=torch.long)).sum().backward()
+    assert embedding.weight.grad[0, 0] == 2048

@@ -308,7 +308,6 @@ def test_earlier_turns_are_in_the_prompt_whatever_holds_the_last(name):
         {"input": "neon, zinc"},
         {"instruction": "Be brief."},
         {"documents": [{"text": "Zinc is one."}]},
-        {"chat_template_kwargs": {"enable_thinking": False}},
         {"enable_thinking": False},
         {"image": "a.png"},
     ],

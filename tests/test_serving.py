@@ -178,5 +178,4 @@ def test_the_service_pages_commands_from_the_log_to_the_served_adapter(converter
             for text in sums[:5] + colours[:5]
         )
         replies = [reply.choices[0].message for reply in asked]
-    found = [(reply.content.strip(), getattr(reply, "reasoning_content", "").strip()) for reply in replies]
-    assert found == [("0", "")] * 5 + [("red", "Look.")] * 5
+    assert [reply.content.split() for reply in replies] == [["</think>", "0"]] * 5 + [["Look.", "</think>", "red"]] * 5

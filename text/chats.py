@@ -258,7 +258,7 @@ def history(chat: list[Row]) -> list[Message]:
         if turn["role"] == "tool":
             message |= {name: turn[name] for name in ("name", "tool_call_id") if turn.get(name)}
         messages.append(message)
-    check_length(*texts_in(messages))
+    check_length(*texts_in([message | {"role": None} for message in messages]))
     return messages
 
 

@@ -16,7 +16,7 @@ from text.rows import Row, domain, grouped
 from training.batches import MicroBatch, Terms
 from training.metrics import mean, rates
 
-PUSH = 10  # for --think-rate: a rate that is 0.1 too high raises alpha by 1
+PUSH = 25  # for --think-rate: a rate that is 4 points too high raises alpha by 1
 
 
 @dataclass(frozen=True)

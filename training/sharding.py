@@ -55,7 +55,8 @@ def load(
     if recompute:
         for block in model.model.layers:
             block.forward = partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)
-    if ranks.size() > 1 or not (frozen or compute == torch.float32):  # else FSDP would only make copies
+    model.model.compute = compute
+    if ranks.size() > 1:  # else FSDP would only make copies
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         precision = MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32)

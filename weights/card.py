@@ -50,7 +50,7 @@ A request turns thinking off with `enable_thinking: false`.
 ```bash
 vllm serve BASE --enable-lora --lora-modules switch=FOLDER{template}    # then ask for the model "switch"
 python llama.cpp/convert_lora_to_gguf.py FOLDER --base BASE --outfile switch.gguf
-llama-server -m base.gguf --lora switch.gguf{llama}
+llama-server -m base.gguf --lora switch.gguf --reasoning on{llama}
 ```
 """
 BARE = " llama.cpp makes this form think on every prompt: train with `sft.py --switch empty-thought` to serve there."

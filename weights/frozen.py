@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from model import MLP, Attention, LanguageModel, ModelConfig
 from ops import cache
 from ops.cache import PAGE, PagedCache
-from ops.linear import Packed
+from ops.layers import Packed
 from runtime.device import device
 from runtime.settings import Sampling
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import LanguageModel
-from ops.linear import Linear
+from ops.layers import Linear
 from ops.shards import gather
 
 ALPHA = 32  # the scale is ALPHA / rank, so that one learning rate suits every rank
@@ -24,7 +24,8 @@ class Adapted(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return torch.addmm(y, F.linear(x, self.lora_a), self.lora_b.T, alpha=self.scale) if self.enabled else y
+        a, b = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype)
+        return torch.addmm(y, F.linear(x, a), b.T, alpha=self.scale) if self.enabled else y
 
     def merged(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The whole `weight` with the adapter added. All ranks call this."""

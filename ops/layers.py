@@ -1,4 +1,7 @@
-"""Linear layers: the model's own, and their faster form for sampling."""
+"""The model's layers, and the faster form of its linear ones for sampling.
+
+A layer computes in its input's dtype. Weights that train are fp32, and are cast as they are used.
+"""
 
 from typing import Any
 
@@ -13,6 +16,21 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         """Weights always come from a checkpoint."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+class Embedding(nn.Embedding):
+    def forward(self, tokens: Tensor) -> Tensor:
+        """In bf16 a CPU would stop adding up a token's gradients at 256."""
+        trains = self.weight.is_cpu and self.weight.requires_grad
+        return F.embedding(tokens, self.weight.float() if trains else self.weight)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class Packed(nn.Module):
