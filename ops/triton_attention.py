@@ -12,6 +12,7 @@ from torch import Tensor
 
 BLOCK = 64  # tokens a step
 LAUNCH = {"num_warps": 4, "num_stages": 5}  # with fewer stages, loads do not overlap the products
+FP32 = {"BLOCK": 32, "num_stages": 2}  # to fit a 24 GB card's shared memory, and an A100's registers
 PROGRAMS = 1024  # several for each of an H100's 132 multiprocessors
 MAX_PARTS = 16
 SPAN = 2048  # tokens in a part, where the batch alone fills the chip
@@ -93,7 +94,7 @@ def paged_attention(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, leng
     output, sizes = q.new_empty(q.shape), constants(heads, kv_heads, head_dim, page)
     decode_kernel[kv_heads, parts, batch](
         q.contiguous(), keys, values, table, lengths, part_output, part_lse, table.stride(0), least_parts,
-        head_dim**-0.5, **sizes, **LAUNCH | ({"num_stages": 2} if q.dtype == torch.float32 else {}),
+        head_dim**-0.5, **sizes | LAUNCH | (FP32 if q.dtype == torch.float32 else {}),
     )  # fmt: skip
     merge_kernel[batch * heads,](
         part_output, part_lse, output, parts, head_dim, sizes["PADDED_DIM"], MAX_PARTS, num_warps=1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64}  # 128 x 256 would spill registers on an H100
 LAUNCH = {"num_warps": 8, "num_stages": 3}
+FP32 = {"DEPTH": 16, "num_stages": 2}  # to fit a 24 GB card's shared memory, and an A100's registers
 GROUP = 32  # column tiles that run together, so that their weights stay in the L2 cache
 
 
@@ -62,13 +63,17 @@ def backward_kernel(
     tl.store(grad_logits + rows[:, None] * vocabulary + columns[None, :], result, mask=inside)
 
 
+def options(hidden: Tensor) -> dict[str, int]:
+    return TILE | LAUNCH | (FP32 if hidden.dtype == torch.float32 else {})
+
+
 def logit_and_lse(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, width), vocabulary = hidden.shape, len(weight)
     tiles = triton.cdiv(vocabulary, TILE["COLUMNS"])
     target_logit = hidden.new_empty(tokens, dtype=torch.float32)
     tile_lse = hidden.new_empty(tiles, tokens, dtype=torch.float32)
     grid = (min(tiles, GROUP), triton.cdiv(tokens, TILE["ROWS"]), triton.cdiv(tiles, GROUP))
-    forward_kernel[grid](hidden, weight, targets, target_logit, tile_lse, tokens, vocabulary, width, **TILE, **LAUNCH)
+    forward_kernel[grid](hidden, weight, targets, target_logit, tile_lse, tokens, vocabulary, width, **options(hidden))
     return target_logit, tile_lse.logsumexp(0)
 
 
@@ -76,5 +81,5 @@ def logit_gradients(hidden: Tensor, part: Tensor, targets: Tensor, lse: Tensor, 
     (tokens, width), vocabulary = hidden.shape, len(part)
     grad_logits = hidden.new_empty(tokens, vocabulary)
     grid = (triton.cdiv(vocabulary, TILE["COLUMNS"]), triton.cdiv(tokens, TILE["ROWS"]))
-    backward_kernel[grid](hidden, part, targets, lse, grad, grad_logits, tokens, vocabulary, width, **TILE, **LAUNCH)
+    backward_kernel[grid](hidden, part, targets, lse, grad, grad_logits, tokens, vocabulary, width, **options(hidden))
     return grad_logits

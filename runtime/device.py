@@ -25,6 +25,11 @@ def has_native_bf16() -> bool:
     return torch.cuda.is_available() or (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def has_fp8() -> bool:
+    """Triton cannot read FP8 on Ampere. A CPU only rounds to it."""
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability(device()) >= (8, 9)
+
+
 def precision(flag: str) -> str:
     """What --dtype means on this machine: fp32 or bf16."""
     require(flag in ("auto", *DTYPES), f"dtype must be auto, fp32 or bf16, not {flag}")

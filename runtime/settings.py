@@ -59,7 +59,8 @@ class Sampling(Computing):
     cache_tokens: int | None = None
     """Size of each rank's KV cache, never less than one whole sequence. Default: what memory allows."""
     kv_cache: Literal["same", "fp8"] = "same"
-    """The precision of cached keys and values. fp8 halves a GPU's cache, and changes the replies a little."""
+    """The precision of cached keys and values. fp8 halves a GPU's cache, and changes the replies a little.
+    It needs an Ada or newer GPU, such as an RTX 4090 or an H100."""
     seed: int = 0
     """Decides every random draw."""
 
@@ -68,6 +69,10 @@ class Sampling(Computing):
         require((self.think_budget or 0) < self.max_new_tokens, "--think-budget must be less than --max-new-tokens")
         require(self.temperature >= 0 and self.top_k >= 0, "--temperature and --top-k cannot be negative")
         require(self.top_p <= 1, "--top-p cannot be more than 1")
+        if self.kv_cache == "fp8":
+            from runtime.device import has_fp8  # which imports torch
+
+            require(has_fp8(), "--kv-cache fp8 needs an Ada or newer GPU, and this one is Ampere: leave the flag out")
 
     def sampling(self, k: int) -> "Sampling":
         """A command's sampling flags alone, with another k."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,14 @@ import torch
 
 import dpo_tr
 import ops
+import sample
 from helpers import ROOT, launch, reply
 from ops import logprobs
 from ops.attention import paged_attention
+from ops.cache import FP8
 from ops.linear import Packed
+from runtime.flags import parse
+from runtime.log import UserError
 from training.pairs import Pair
 
 
@@ -137,13 +142,37 @@ def test_an_edited_loss_changes_the_result_on_the_triton_path(randn, monkeypatch
     assert torch.autograd.grad(hinge, log_ratios)[0].tolist() == pytest.approx([-0.1] * 4 + [0.1] * 4)
 
 
-def test_the_gpus_branches_run_at_a_real_width_and_every_kernel_builds_for_an_h100():
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448}  # a block's most, from CUDA's programming guide
+
+
+@pytest.fixture(scope="module")
+def builds():
     pytest.importorskip("triton")
-    result = launch("tests/build_sm90.py", env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)})
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
+    result = launch("tests/build_kernels.py", *SHARED_BYTES, env=env)
     assert result.returncode == 0, result.stderr
-    builds = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_the_gpus_branches_run_at_a_real_width_and_every_kernel_fits_the_chip(capability, builds):
+    own = [build for build in builds if build["capability"] == capability]
     sources = [path.read_text() for path in ROOT.glob("ops/triton_*.py")]
-    assert len({build["kernel"] for build in builds}) == sum(text.count("_kernel(") for text in sources)
-    assert "torch.float8_e4m3fn" in {build["dtype"] for build in builds}
-    for build in builds:
-        assert build["shared"] <= 232_448 and build["stack"] == 0, build
+    assert len({build["kernel"] for build in own}) == sum(text.count("_kernel(") for text in sources)
+    for build in own:
+        if "error" in build:
+            assert build["dtype"] == str(FP8), build
+        else:
+            assert build["shared"] <= SHARED_BYTES[capability] and build["stack"] == 0, build
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_an_fp8_cache_is_refused_with_the_flags_just_where_it_does_not_build(capability, builds, monkeypatch):
+    [fails] = {"error" in build for build in builds if (build["capability"], build["dtype"]) == (capability, str(FP8))}
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: divmod(capability, 10))
+    for module in (sample, dpo_tr):
+        parse(module.Config, module.__name__, ["--preset=tiny"])
+        with pytest.raises(UserError, match="--kv-cache fp8 needs") if fails else nullcontext():
+            parse(module.Config, module.__name__, ["--preset=tiny", "--kv-cache=fp8"])

@@ -1,11 +1,12 @@
-"""Run the GPU's branches on the meta device at Qwen3-4B's width, and build each kernel that they launch for an H100.
+"""Run the GPU's branches on the meta device at Qwen3-4B's width, and build each kernel that they launch.
 
-That needs no GPU. It prints what each build uses.
+That needs no GPU. The arguments are compute capabilities, such as 90. It prints what each build uses, or its error.
 """
 
 import json
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -31,16 +32,24 @@ META, built = torch.device("meta"), set()
 
 
 def build(kernel, *arguments, **options):
-    """In place of a launch."""
-    compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
-    if compiled.hash not in built:
+    """In place of a launch. To Triton, each capability is a device of that number."""
+    for capability in map(int, sys.argv[1:]):
+        driver.get_current_device = lambda number=capability: number
+        name, dtype = f"{kernel.fn.__module__}.{kernel.fn.__name__}", str(arguments[1].dtype)
+        row = {"kernel": name, "dtype": dtype, "capability": capability}
+        try:
+            compiled = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+        except triton.CompilationError as error:
+            print(json.dumps(row | {"error": str(error)}))
+            continue
+        if compiled.hash in built:
+            continue
         built.add(compiled.hash)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(compiled.asm["cubin"])
             usage = subprocess.run([CUOBJDUMP, "-res-usage", file.name], capture_output=True, text=True, check=True)
         used = {name.lower(): int(re.search(rf"{name}:(\d+)", usage.stdout)[1]) for name in ("REG", "STACK")}
-        name, dtype = f"{kernel.fn.__module__}.{kernel.fn.__name__}", str(arguments[1].dtype)
-        print(json.dumps({"kernel": name, "dtype": dtype, "shared": compiled.metadata.shared, **used}))
+        print(json.dumps(row | {"shared": compiled.metadata.shared, **used}))
 
 
 def run(settings, dtype, kv_cache):
@@ -67,8 +76,8 @@ def run(settings, dtype, kv_cache):
     assert all(parameter.grad.shape == parameter.shape for parameter in policy.parameters())
 
 
-driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
-driver.get_current_device = driver.get_current_stream = lambda *_: 0
+driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", driver.get_current_device(), 32))
+driver.get_current_device = driver.get_current_stream = lambda *_: 90
 triton.runtime.driver.set_active(driver)
 with (
     patch(
