@@ -6,7 +6,7 @@ behind a prompt a quarter as long. Attention and log-probs take their torch form
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -167,10 +167,10 @@ def faking(ranks: int) -> Iterator[Memory]:
         yield memory
 
 
-def phases(setup: Setup, preset: str, memory: Memory) -> Iterator[str]:
+def phases(setup: Setup, preset: str, changes: Sequence[str], memory: Memory) -> Iterator[str]:
     source = random_source(shape_of(setup.model))
     own = {"model": "-", "data": "-", "lora": setup.lora, "max_new_tokens": setup.max_new_tokens}
-    argv = [f"--preset={preset}"] if preset else flags.flags_of(own)
+    argv = [f"--preset={preset}", *changes] if preset else flags.flags_of(own)
     if preset and "sft" in flags.read_preset(preset):
         yield from sft_phase(setup, source, flags.parse(sft.Config, "sft", argv))
         gc.collect()  # FSDP holds cycles
@@ -179,20 +179,21 @@ def phases(setup: Setup, preset: str, memory: Memory) -> Iterator[str]:
         yield from dpo_phases(setup, source, flags.parse(dpo_tr.Config, "dpo_tr", argv), memory)
 
 
-def rows(setup: Setup, preset: str = "") -> Rows:
-    name, most = preset or f"--lora={setup.lora} --max-new-tokens={setup.max_new_tokens}", 0
+def rows(setup: Setup, preset: str = "", changes: Sequence[str] = ()) -> Rows:
+    name, most = " ".join([preset, *changes]) or f"--lora={setup.lora} --max-new-tokens={setup.max_new_tokens}", 0
     work = f"{name}: {setup.model} on {setup.gpus} x {setup.gpu_gb:g} GB, reward {setup.reward or 'none'}"
     with faking(setup.gpus) as memory:
-        for phase in phases(setup, preset, memory):
+        for phase in phases(setup, preset, changes, memory):
             yield work, phase, f"{memory.peak / GIB:.1f} GiB"
             most, memory.peak = max(most, memory.peak), memory.held
     free = f"{setup.capacity / GIB:.1f} GiB"
     require(most <= setup.capacity, f"{setup.model} needs more than the {free} that are free: try --lora")
 
 
+SHORTER = ("--max-length=16384", "--micro-batch-tokens=16384")
 PARTS = {
     "1gpu": partial(rows, Setup(model="Qwen3-0.6B", reward="Qwen3-0.6B"), "1gpu"),
     "stock": partial(rows, Setup(model="Qwen3-4B", reward="Qwen3-0.6B", gpu_gb=24), "stock"),
     "paper": partial(rows, Setup(model="Qwen3-4B", reward="Llama-3-8B", gpus=8), "paper"),
-    "moe": partial(rows, Setup(model="Qwen3-30B-A3B", reward="", gpus=8), "paper"),  # so only SFT runs
+    "moe": partial(rows, Setup(model="Qwen3-30B-A3B", reward="", gpus=8), "paper", SHORTER),  # so only SFT runs
 }
