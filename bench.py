@@ -26,7 +26,7 @@ class Config(cpu.Bench, fit.Setup):
     """Peak memory in each phase of the 1gpu, stock and paper presets. --only takes one of these, or moe."""
     only: tuple[str, ...] = ()
     """CPU: sample, sft, dpo, waits, logprobs, scaling.
-    GPU: checks, toy, attention, packed, logprobs, sft, batch, queue."""
+    GPU: checks, tests, toy, attention, queue, sft, logprobs, batch, packed."""
 
     def __post_init__(self) -> None:
         flags.require_positive(self, "repeats", "gpu_gb", "gpus", "max_new_tokens")
@@ -43,7 +43,7 @@ def main(config: Config) -> None:
     elif config.gpu and has_gpu:
         report(f"{torch.cuda.get_device_name()}, {version}", gpu.PARTS, config.only, gpu.Sizes(config.compile))
     elif config.gpu:
-        toy = gpu.Sizes(config.compile, "toy", "toy", requests=25, prompt=16, reply=32, tokens=256)
+        toy = gpu.Sizes(config.compile, "toy", "toy", requests=16, prompt=16, reply=32, tokens=256)
         report("No GPU: toy sizes, not measured.", gpu.PARTS, config.only, toy)
     else:
         require(not has_gpu, "these are the CPU benchmarks: give --gpu, or set CUDA_VISIBLE_DEVICES=")

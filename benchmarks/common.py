@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,6 +56,13 @@ def random_source(settings: Json, head: str = "") -> Checkpoint:
 def random_examples(source: Checkpoint, lengths: list[int], prompt_length: int = 1) -> list[Example]:
     rng = np.random.default_rng(0)
     return [Example(rng.integers(source.chat.vocab_size, size=length), prompt_length) for length in lengths]
+
+
+def transformers_model(settings: Json, dtype: torch.dtype) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with device():
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype).eval()
 
 
 def plain_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ from ops.attention import packed_attention, paged_attention
 from ops.graphs import Graphs
 from ops.logprobs import token_logprobs
 from rank_worker import work
+from runtime.device import has_fp8
 from runtime.settings import Sampling
 from sample import Sampler, sample
 from training import sharding
@@ -75,8 +76,12 @@ def replay_gaps(monkeypatch):
     return gaps
 
 
-@pytest.mark.parametrize(("compile", "kv_cache"), [(False, "same"), (True, "same"), (False, "fp8")])
+@pytest.mark.parametrize(
+    ("compile", "kv_cache"), [(False, "same"), (True, "same"), (False, "fp8")], ids=["eager", "compiled", "fp8"]
+)
 def test_graph_replay_equals_the_eager_step_through_padding_and_preemption(compile, kv_cache, hybrid, monkeypatch):
+    if kv_cache == "fp8" and not has_fp8():
+        pytest.skip("this GPU has no FP8")
     gaps, model = replay_gaps(monkeypatch), whole(hybrid)
     prompts = prompts_of([{"prompt": "a" * n} for n in range(1, 40, 3)], hybrid, "auto")
     settings = Sampling(temperature=0, max_new_tokens=80, cache_tokens=900, kv_cache=kv_cache)
@@ -96,7 +101,7 @@ def moe_folder(tmp_path_factory):
     return save_hybrid(tmp_path_factory.mktemp("moe"), family="qwen3_moe", **sizes)
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_graph_replay_follows_the_router_from_step_to_step(compile, moe_folder, monkeypatch):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("on this GPU a grouped product waits for the host")
@@ -151,7 +156,7 @@ def test_logprobs_at_qwen3s_size_are_right_and_never_hold_the_logits():
     torch.testing.assert_close(ours[-64:], expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_bf16_compute_over_fp32_weights_follows_the_fp32_gradient(compile, hybrid, hybrid_folder):
     examples, theirs = [example(6, 30, seed=1), example(2, 90, seed=2)], hf_model(hybrid_folder)
     expected = -sum(hf_reply_logprob(theirs, item) for item in examples) / 120

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bench
 import dpo_tr
+from benchmarks import gpu
 from benchmarks.common import SHAPES
 from benchmarks.fit import Memory
 from benchmarks.timing import Turn, race
-from helpers import command, example, hf_model, launch, read_rows
+from helpers import ROOT, command, example, hf_model, launch, read_rows
 from ops.packing import Example
 from runtime.log import UserError
 from training import speed
@@ -81,10 +83,47 @@ def test_without_a_gpu_its_table_runs_at_toy_sizes_and_a_failed_part_stops_no_ot
     result = launch("bench.py", "--gpu", "--only", *names, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.stdout.startswith("No GPU: toy sizes, not measured.")
     ours = "".join(line for line in result.stdout.splitlines() if "| ours |" in line)
-    assert [ours.count(word) for word in ("GB/s", "with backward", "MFU", "tokens/s")] == [3, 4, 3, 4]
+    assert [ours.count(word) for word in ("GB/s", "with backward", "MFU", "tokens/s")] == [3, 4, 3, 5]
     cases = ("| a copy |", "| cuDNN |", "| compiled torch |", " s)", "failed")
-    assert [result.stdout.count(case) for case in cases] == [3, 3, 1, 18, 1]
+    assert [result.stdout.count(case) for case in cases] == [3, 3, 1, 19, 1]
     assert result.returncode == 1 and result.stderr.endswith("these parts failed: batch\n")
+
+
+def test_the_gpus_checks_and_the_toy_pass_with_no_network_and_no_extra_but_transformers(tmp_path):
+    extras = "pytest hypothesis peft openai pandas matplotlib seaborn pyarrow math_verify langdetect tensorboard"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({extras.split()}))\n")
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    result = launch("bench.py", "--gpu", "--only", "checks", "tests", "toy", env=env)
+    assert result.returncode == 0, result.stderr
+    cases = ("allowed", "not run", "after switch.py", "after dpo_tr.py")
+    assert [result.stdout.count(case) for case in cases] == [4, 1, 3, 3]
+
+
+def test_the_gpus_tests_need_no_package_but_pytest_and_none_lies_in_another_file(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update(dict.fromkeys(['hypothesis', 'peft', 'openai', 'pandas', 'xdist']))\n"
+    )
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = launch("bench.py", "--gpu", "--only", "tests", env=env)
+    assert result.returncode == 0 and "skipped" in result.stdout, result.stderr
+    marked = {file.name for file in ROOT.glob("tests/test_*.py") if re.search(r"mark\.gpu", file.read_text())}
+    assert marked == {"test_gpu.py", "test_kernels.py"}
+
+
+@pytest.mark.parametrize(
+    ("case", "target", "spoil"),
+    [
+        ("top-p", "sample.draw", lambda real: lambda *inputs: real(*inputs[:4], 0.4)),
+        ("top-p", "ops.cache.paged_attention", lambda real: lambda *inputs: real(*inputs[:4], inputs[4].clamp(max=32))),
+        ("log-probs", "ops.logprobs.logit_and_lse", lambda real: lambda h, w, targets: real(h, w, targets.roll(1))),
+        ("gradients", "ops.logprobs.logit_gradients", lambda real: lambda *inputs: 0.8 * real(*inputs)),
+        ("rewards", "reward.packed_attention", lambda real: lambda lengths, on: real([1] * sum(lengths), on)),
+    ],
+)
+def test_each_of_the_gpus_checks_catches_a_fault(case, target, spoil, monkeypatch):
+    monkeypatch.setattr(target, spoil(resolve_name(target)))
+    with pytest.raises(UserError, match=f"^{case}"):
+        list(gpu.checks(gpu.Sizes(compile=False, trained="toy")))
 
 
 def test_the_memory_count_follows_views_frees_and_resizes():
@@ -120,3 +159,9 @@ def test_both_gpu_presets_fit_80_gb_in_every_phase():
     assert len(peaks) == 8 and max(peaks) * 2**30 < 80e9
     assert peaks[0] * 2**30 > 16 * 596_049_920  # fp32 weights, gradients and Adam's two moments
     assert 2 * 4_022_468_096 < peaks[4] * 2**30 < 12 * 4_022_468_096  # an eighth of that for 4B, and activations
+
+
+@pytest.mark.slow
+def test_sft_of_the_30b_mixture_fits_eight_gpus_at_16k_tokens():
+    [peak] = peaks_of("moe")
+    assert 16 * 30.5e9 / 8 < peak * 2**30 < 80e9
