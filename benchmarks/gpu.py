@@ -85,7 +85,8 @@ def checks(sizes: Sizes) -> Rows:
     ours, expected = reply_logprobs(model, examples), -F.cross_entropy(logits, drawn, reduction="none")
     yield within(0.15, "log-probs", ours - expected)
     (ours + expected).sum().backward()
-    pairs = [(gather(weight.grad), theirs.get_parameter(name).grad) for name, weight in model.named_parameters()]
+    found = {name: gather(weight.grad) for name, weight in model.named_parameters() if weight.grad is not None}
+    pairs = [(found[name], weight.grad) for name, weight in theirs.named_parameters()]
     yield within(0.1, "gradients, relative", torch.stack([(a - b).norm() / b.norm() for a, b in pairs]))
 
     # With this head, a reward is the logit of token 0.
