@@ -23,9 +23,8 @@ from torch import nn
 
 from graders import GRADERS, default_reward, functions, gradable, grader, part_for, parts
 from model import Backbone
-from ops.attention import packed_attention
 from ops.layers import Linear
-from ops.packing import flatten, pack
+from ops.packing import Example, lay_out
 from runtime import flags, journal, ranks
 from runtime.device import compute_dtype, device
 from runtime.files import digest, fingerprint
@@ -116,9 +115,10 @@ class RewardModel:
             whole = [self.encode(row) for row in chunk]
             texts = [np.array(self.shortened(row, ids), dtype=np.int32) for row, ids in zip(chunk, whole, strict=True)]
             new = list({ids.tobytes(): ids for ids in texts if ids.tobytes() not in scores}.values())
-            for indices in pack([len(ids) for ids in new], BATCH_TOKENS):
-                batch = [new[index] for index in indices]
-                # As a prompt with a reply of one token, a chat shares what it has in common with its neighbours.
+            batches = np.cumsum([len(ids) for ids in new]) // BATCH_TOKENS  # a prompt's replies stay together
+            for number in np.unique(batches):
+                batch = [new[index] for index in np.flatnonzero(batches == number)]
+                # Laid out as prompts, chats compute the tokens that they begin with once.
                 layout = lay_out([Example(np.append(ids, 0), len(ids)) for ids in batch], head.device)
                 hidden = modules["model"](layout.tokens, layout.positions, layout.attend)[layout.scored]
                 scores.update(zip(map(np.ndarray.tobytes, batch), (hidden.float() @ head).tolist(), strict=True))

@@ -65,7 +65,7 @@ class Workload:
     options: dict[str, Any] = field(default_factory=dict)  # over SAMPLING, by names that the peers share, such as top_p
     system: str = ""  # a system prompt, for sampling and DPO
     thoughts: int = 1  # for SFT: each thought is repeated this many times
-    lora: int = 0  # for SFT
+    lora: int = 0  # for SFT and DPO
     model: str = ""  # in place of --cpu-model, and so without OpenVINO
 
 
@@ -147,18 +147,27 @@ def dpo_round(work: Workload, bench: Bench) -> Rows:
 
     def ours(seed: int) -> Turn:
         flags = options | {"k": 2, "rounds": 1, "prompts_per_round": len(rows), "pairs_per_update": BATCH, "alpha": 0}
-        flags |= {"reward": "exact", "micro_batch_tokens": 1024}
+        flags |= {"reward": "exact", "micro_batch_tokens": 1024, "lora": work.lora}
         with patch("dpo_tr.choose_pair", lambda group, rng: Pair(group[0], group[1], 1.0)):
             seconds, out = train(dpo_tr, bench, model=model, data=str(data), seed=seed, **flags)
         return Turn(seconds, sum(read_rows(Path(out, "samples/round-1.jsonl"), lambda row: row["tokens"])))
 
     chats, batch = [{"prompt": conversation(row)} for row in rows], {"per_device_train_batch_size": BATCH}
-    peers = trl_peers(bench, "TRL OnlineDPOTrainer", task="dpo", model=model, rows=chats, options=options | batch)
+    job = {"task": "dpo", "model": model, "rows": chats, "options": options | batch, "lora": work.lora}
+    peers = trl_peers(bench, "TRL OnlineDPOTrainer", **job)
     return race(work.title, {"ours": ours} | peers, bench.repeats)
 
 
+LARGE = Workload("SmolLM3-3B, 16 prompts x 2, top-p, 64 tokens", prompts=16, model="HuggingFaceTB/SmolLM3-3B")
+NUCLEUS = {"temperature": 0.6, "top_p": 0.95, "max_new_tokens": 64}
+RULES = " ".join(f"Rule {n}: show each step of your working." for n in range(40))
 PARTS = {
     "sample": partial(sampling, Workload("Sampling 16 prompts x 4, up to 192 tokens", prompts=16, k=4)),
+    "one": partial(sampling, Workload("Sampling one reply", prompts=1, k=1)),
+    "system": partial(sampling, Workload("16 x 2, long system prompt, top-p", 16, options=NUCLEUS, system=RULES)),
+    "3b": partial(sampling, replace(LARGE, options=NUCLEUS)),
     "sft": partial(training, Workload("SFT on 32 examples", prompts=32)),
+    "sft-long": partial(training, Workload("SFT on 8 examples, thoughts x 10", prompts=8, thoughts=10)),
     "dpo": partial(dpo_round, Workload("One online DPO round, 8 prompts x 2", prompts=8)),
+    "dpo-lora": partial(dpo_round, Workload("One online DPO round with LoRA, 8 prompts x 2", prompts=8, lora=16)),
 }

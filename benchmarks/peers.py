@@ -51,14 +51,22 @@ def trainer_options(job: Job) -> Job:
     return plain | job["options"]
 
 
+def adapters(job: Job) -> Any:
+    """None without LoRA."""
+    from trl import ModelConfig, get_peft_config
+
+    rank = job["lora"]
+    return get_peft_config(
+        ModelConfig(use_peft=rank > 0, lora_r=rank, lora_dropout=0, lora_target_modules="all-linear")
+    )
+
+
 def sft(job: Job, tokenizer: Any) -> Result:
     from datasets import Dataset
-    from trl import ModelConfig, SFTConfig, SFTTrainer, get_peft_config
+    from trl import SFTConfig, SFTTrainer
 
-    lora = ModelConfig(use_peft=job["lora"] > 0, lora_r=job["lora"], lora_dropout=0, lora_target_modules="all-linear")
     settings, rows = SFTConfig(completion_only_loss=True, **trainer_options(job)), Dataset.from_list(job["rows"])
-    adapters = get_peft_config(lora)  # None without LoRA
-    trainer = SFTTrainer(load(job), settings, train_dataset=rows, processing_class=tokenizer, peft_config=adapters)
+    trainer = SFTTrainer(load(job), settings, train_dataset=rows, processing_class=tokenizer, peft_config=adapters(job))
     tokens = sum(len(row["input_ids"]) for row in trainer.train_dataset)
     assert tokens == sum(len(row["input_ids"]) for row in job["rows"])  # nothing was cut
     return trainer.train().metrics["train_runtime"], tokens
@@ -76,7 +84,8 @@ def dpo(job: Job, tokenizer: Any) -> Result:
         return [len(completion[0]["content"]) for completion in completions]
 
     settings, rows = OnlineDPOConfig(**trainer_options(job)), Dataset.from_list(job["rows"])
-    trainer = OnlineDPOTrainer(load(job), load(job), reward, settings, train_dataset=rows, processing_class=tokenizer)
+    inputs = {"train_dataset": rows, "processing_class": tokenizer, "peft_config": adapters(job)}
+    trainer = OnlineDPOTrainer(load(job), None if job["lora"] else load(job), reward, settings, **inputs)
     seconds = trainer.train().metrics["train_runtime"]
     assert len(lengths) == 2 * len(rows)
     return seconds, sum(lengths)

@@ -59,11 +59,9 @@ def joined(parts: Sequence[Sequence[int] | np.ndarray], device: torch.device) ->
     return torch.tensor(np.concatenate(parts)).to(device).long()
 
 
-def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens end to end, each one's position in its sequence, and the row where each sequence ends."""
-    lengths = [len(sequence) for sequence in sequences]
-    positions = joined([np.arange(length) for length in lengths], device)
-    return joined(sequences, device), positions, joined([np.cumsum(lengths) - 1], device)
+def flatten(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens end to end, and each one's position in its sequence."""
+    return joined(sequences, device), joined([np.arange(len(sequence)) for sequence in sequences], device)
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -157,7 +157,7 @@ def hf_reply_logprob(model, example):
 
 @torch.no_grad()
 def logits(model, *sequences):
-    tokens, positions, _ = flatten(sequences, device())
+    tokens, positions = flatten(sequences, device())
     return model(tokens, positions, packed_attention([len(ids) for ids in sequences], device()))
 
 

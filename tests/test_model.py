@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
-from ops.layers import Embedding
 from safetensors.torch import load_file, save_file
 
 from helpers import assistant, edit_json, hf_model, hf_tokenizer, logits, prompts_of, save, save_random, user, whole
 from model import LanguageModel
+from ops.layers import Embedding
 from runtime.log import UserError
 from runtime.settings import Sampling
 from sample import Sampler, sample

@@ -23,7 +23,7 @@ def hidden_states(
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     """What each block gives for the texts, end to end. `read` gives a tensor by name, and `prepare` sees each block."""
     config, dtype = outline.config, torch.bfloat16 if device.type == "cuda" else torch.float32
-    tokens, positions, _ = flatten(texts, device)
+    tokens, positions = flatten(texts, device)
     attend = packed_attention([len(ids) for ids in texts], device)
     cos, sin = (part.to(dtype) for part in rotation(config.rope, config.head_dim, positions))
     x = read(EMBEDDING)[tokens.cpu()].to(device, dtype)
