@@ -31,7 +31,7 @@ from ops.draw import draw, exact_logits, log_odds_against
 from ops.graphs import Graphs, padded
 from ops.prefill import Entry, Lenders, prefill
 from runtime import flags, journal, ranks
-from runtime.device import compute_dtype
+from runtime.device import compute_dtype, device
 from runtime.files import digest
 from runtime.log import describe, progress, require, say
 from runtime.outputs import Output, file_output
@@ -74,7 +74,8 @@ class Sampler:
     """This rank's own whole copy of a model. Ranks decode for different lengths, so a sharded one would hang."""
 
     def __init__(self, source: checkpoint.Checkpoint, dtype: str = "auto", compile: bool = False) -> None:
-        self.config, self.chat, self.dtype, self.compile = source.config, source.chat, compute_dtype(dtype), compile
+        self.config, self.chat, self.dtype = source.config, source.chat, compute_dtype(dtype)
+        self.compile = compile and device().type == "cuda"  # the compiler cannot read a CPU's packed weights
         with torch.device("meta"):
             outline = LanguageModel(self.config)
         self.set_weights(checkpoint.reader(source, outline))

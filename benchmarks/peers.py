@@ -55,10 +55,8 @@ def adapters(job: Job) -> Any:
     """None without LoRA."""
     from trl import ModelConfig, get_peft_config
 
-    rank = job["lora"]
-    return get_peft_config(
-        ModelConfig(use_peft=rank > 0, lora_r=rank, lora_dropout=0, lora_target_modules="all-linear")
-    )
+    lora = ModelConfig(use_peft=job["lora"] > 0, lora_r=job["lora"], lora_dropout=0, lora_target_modules="all-linear")
+    return get_peft_config(lora)
 
 
 def sft(job: Job, tokenizer: Any) -> Result:

@@ -408,3 +408,8 @@ def test_the_blank_reasoning_that_vllm_and_sglang_give_a_direct_reply_is_no_thou
     assert reply_fields({"response": message, "prompt": "Q"})["mode"] == "direct"
     assert demonstration({"messages": [user("Q"), message]}).thought == ""
     assert read_completion({"choices": [{"message": message, "finish_reason": "stop"}]}).thought == ""
+
+
+def test_a_row_to_learn_from_takes_no_arguments_for_the_template():
+    with pytest.raises(UserError, match="'chat_template_kwargs'"):
+        demonstration({"prompt": "Q", "response": "A", "chat_template_kwargs": {"enable_thinking": False}})

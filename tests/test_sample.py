@@ -399,3 +399,8 @@ def test_examples_that_begin_alike_get_the_logprobs_that_they_get_alone(model, p
     ]
     alone = torch.cat([reply_logprobs(model.model, [one]) for one in examples])
     torch.testing.assert_close(reply_logprobs(model.model, examples), alone, atol=1e-4, rtol=0)
+
+
+def test_compile_leaves_a_cpus_replies_as_they_were(hybrid):
+    plain, asked = (Sampler(hybrid, compile=compile).generate(["a"], max_new_tokens=4) for compile in (False, True))
+    assert asked == plain

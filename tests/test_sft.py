@@ -73,7 +73,7 @@ def test_tiny_updates_add_up_under_bf16_compute(hybrid):
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
         sharding.step(model, optimizer, 100.0)
-    assert weight.full_tensor()[0].item() == pytest.approx(0.9999, abs=3e-6)
+    assert weight[0].item() == pytest.approx(0.9999, abs=3e-6)
 
 
 def test_validation_between_updates_changes_nothing(hybrid):
