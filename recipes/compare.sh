@@ -28,7 +28,7 @@ for SEED in $SEEDS; do
         sweep+=("$seed/rounds/alpha$alpha")
     done
     run dpo_tr.py "${from[@]}" --balanced --out "$seed/sgt-balanced"
-    run dpo_tr.py "${from[@]}" --think-rate 0.5 --out "$seed/sgt-rate"
+    run dpo_tr.py "${from[@]}" --balanced --think-rate 0.5 --out "$seed/sgt-rate"
     run grpo.py "${from[@]}" --balanced --out "$seed/adaptthink"
     fit_switch "$seed/switch" --model "$OUT/sft" --think-rate 0.5
 

@@ -268,7 +268,8 @@ def test_requests_join_the_word_problems_in_equal_shares_and_a_thought_only_quot
 
 
 def test_another_teacher_under_the_same_name_is_asked_again(server, trained, tmp_path, monkeypatch):
-    flags = {"source": "chats", "path": write_rows(tmp_path / "a.jsonl", chats(10, "own")), "max_new_tokens": 8}
+    rows = [{"prompt": f"{n // 4}{n % 4}%7", "response": "own"} for n in range(10)]  # which the toy can answer
+    flags = {"source": "chats", "path": write_rows(tmp_path / "a.jsonl", rows), "max_new_tokens": 16}
     flags |= {"cache": tmp_path / "cache.sqlite"}
     server.respond, asked = teach, []
     for n, url in enumerate([server.url, server.url + "/", server.url]):
