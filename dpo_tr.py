@@ -202,7 +202,7 @@ def suit_to_model(rounds: Rounds, config: Config) -> tuple[Config, bool]:
 def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
     policy = sharding.load_policy(rounds.source, rounds.run.dtype, config)
     reference = sharding.load_reference(policy, rounds.source, rounds.run.dtype, config)  # the starting model, for good
-    optimizer = sharding.adamw(policy, config.lr)
+    optimizer = sharding.adamw(policy, config.lr, momentum=0.0 if config.think_rate else 0.9)  # it would overshoot
 
     with rounds.run.training(rounds.source, policy, optimizer):
         for round in rounds.remaining():

@@ -288,8 +288,8 @@ def test_a_bare_model_is_anchored_when_balanced_and_a_run_says_what_it_will_samp
     ("labels", "odds", "target", "expected"),
     [
         ([1, 1, 0.5, 0.5], 1, 0.5, math.log(4 / 2)),  # on target: three wins and a loss, and one more of each
-        ([1, 1], 4, 0.3, math.log(3) + 0.75 / 0.19),  # thinks on 80%
-        ([], 1 / 4, 0.7, -0.75 / 0.19),
+        ([1, 1], 4, 0.3, math.log(3) + 0.5 / 0.2888),  # thinks on 80%
+        ([], 1 / 4, 0.7, -0.5 / 0.2888),
     ],
 )
 def test_a_rounds_alpha_is_the_break_even_plus_a_push_towards_the_think_rate(labels, odds, target, expected):

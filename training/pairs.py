@@ -42,13 +42,14 @@ def thinking_wins(mixed: list[Pair]) -> Row:
 def alpha_towards(target: float, replies: list[Sample], pairs: list[Pair], temperature: float) -> float:
     """The alpha at which the think rate would stay as it is, plus a push towards the target.
 
-    The push follows the shift in log-odds that the rate needs, which is larger where the model has made up its mind.
+    An undecided model moves fast and overshoots, so it is pushed gently. One that has made up its mind is pushed hard.
     """
     wins = [pair.label if pair.chosen.thinks else 1 - pair.label for pair in pairs if pair.mixed]
     break_even = math.log((1 + sum(wins)) / (1 + len(wins) - sum(wins)))  # a win and a loss more keep it finite
     odds = [reply.row["think_logit"] for reply in replies if reply.row["think_logit"] is not None]
     thinks = [sigmoid(z / temperature) for z in odds] or [target]  # known even where the mode was forced
-    return break_even + 1.5 * (fmean(thinks) - target) / (fmean(p * (1 - p) for p in thinks) + 0.03)
+    undecided = fmean(p * (1 - p) for p in thinks) + 0.03
+    return break_even + (fmean(thinks) - target) / (8 * undecided**2)
 
 
 def pair_metrics(pairs: list[Pair]) -> Row:
