@@ -218,7 +218,9 @@ def train(rounds: Rounds, config: Config, even_odds: bool) -> None:
             mark_pairs_in_rows(pairs)
             rounds.save_replies(round, groups)
 
-            # Make one pass over the pairs, with an update for every few.
+            # Make one pass over the pairs, with an update for every few. To settle on a think rate, the steps shrink.
+            if config.think_rate:
+                optimizer.param_groups[0]["lr"] = config.lr * min(1, 2 * (config.rounds + 1 - round) / config.rounds)
             for some in rounds.updates(pairs, config.pairs_per_update):
                 shares = []
                 for terms in losses(policy, reference, some, config, rounds.chat.switch_position, even_odds):
