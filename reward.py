@@ -115,7 +115,7 @@ class RewardModel:
             whole = [self.encode(row) for row in chunk]
             texts = [np.array(self.shortened(row, ids), dtype=np.int32) for row, ids in zip(chunk, whole, strict=True)]
             new = list({ids.tobytes(): ids for ids in texts if ids.tobytes() not in scores}.values())
-            batches = np.cumsum([len(ids) for ids in new]) // BATCH_TOKENS  # a prompt's replies stay together
+            batches = np.cumsum([len(ids) for ids in new]) // BATCH_TOKENS  # neighbours often share a prompt
             for number in np.unique(batches):
                 batch = [new[index] for index in np.flatnonzero(batches == number)]
                 # Laid out as prompts, chats compute the tokens that they begin with once.

@@ -38,7 +38,7 @@ from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
 from text.chats import END_THINK, Message, prompt_row
 from text.dial import Dial
-from text.prompts import Prompt, Sample, Sequence, closing_places, encode_prompts, job_groups, started
+from text.prompts import Prompt, Sample, Sequence, answers, closing_places, encode_prompts, job_groups, started
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 from weights.frozen import PREFILL_TOKENS, FrozenModel, cache_for, compile_blocks
@@ -248,7 +248,7 @@ def sample(
                     yield numbers[sequence], (sequence.fields(sampler.chat), np.array(sequence.ids, dtype=np.int32))
         torch.cuda.empty_cache()  # else optimiser state would settle in the cache's block and pin all of it
 
-    results, samples = journal.share(work, job_groups(prompts, k), saved), []
+    results, samples = journal.share(work, job_groups(prompts, k), saved, partial(answers, prompts, k)), []
     for job, (fields, ids) in enumerate(results):
         closing = closing_places(prompts[job // k], sampler.chat, settings.think_budget)
         samples.append(Sample.of(prompts[job // k], job % k, fields, ids, closing))

@@ -10,6 +10,7 @@ Check: nothing else may change, so each mode's replies are as they were. Any eng
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -45,7 +46,7 @@ from weights.architecture import is_ours, text_part
 from weights.card import adapter_card, card
 
 POINT = ("keep", "think_rate", "price")  # the flags that choose a point on the curve
-SCORING = ("reward", "judge", "judge_url", "judge_key_variable")  # and those that leave the replies as they are
+SCORING = ("reward", "judge", "judge_url", "judge_key_variable", "judge_request")  # which leave the replies as they are
 TRIAL = 24  # prompts of a dry run
 
 
@@ -72,6 +73,8 @@ class Config(Preset, Writing, Server, Sampling):
     """The judge's server. Default: --url."""
     judge_key_variable: str | None = None
     """As --key-variable is for --url."""
+    judge_request: str = "{}"
+    """As --request is for --url."""
     dry_run: bool = False
     """Sample a few prompts, write nothing, and say what thinking gains and what the whole run would cost."""
     samples: str | None = None
@@ -115,11 +118,12 @@ def scorer(config: Config, output: Output) -> Callable[[list[Row]], list[Row]]:
         return rewards.agreement
     if config.reward == "judge":
         key = config.judge_key_variable or (None if config.judge_url else config.key_variable)
-        name, server = (
-            str(config.judge),
-            Server(url=config.judge_url or config.url, key_variable=key, workers=config.workers),
-        )
-        ranks.once(lambda: judging.probe(name, server, None))
+        name, url = str(config.judge), config.judge_url or config.url
+        server = Server(url=url, key_variable=key, request=config.judge_request, workers=config.workers)
+        try:
+            ranks.once(lambda: judging.probe(name, server, None))
+        except UserError as error:  # which names the flags of the other server
+            raise UserError(re.sub("--(url|key-variable|request)", r"--judge-\1", str(error))) from error
         return partial(rewards.judged, judging.server_judge(name, server, None, output.folder / "verdicts.sqlite"))
     if not config.reward:
         return list  # which keeps the scores of --samples
@@ -127,30 +131,35 @@ def scorer(config: Config, output: Output) -> Callable[[list[Row]], list[Row]]:
     return partial(score, reward, k=config.k, saved=output.journal("rewards", POINT))
 
 
-def label(model: Original, rows: list[Row], output: Output, config: Config) -> Labels:
-    """Scored replies in both modes. Those of --samples, or of this run before --prompts was raised, are kept."""
+def label(model: Original, rows: list[Row], output: Output, config: Config) -> tuple[Labels, float]:
+    """Scored replies in both modes, and the seconds that sampling took. Those of --samples or an earlier fit stay."""
     source, chat, scored = model.source, model.source.chat, scorer(config, output)
     settings, ours = config.sampling(config.k), replies.model_fingerprint(source)
     journal = partial(output.journal, unused=[*SCORING, *POINT])
     sampler = cache(partial(Sampler, source, config.dtype, config.compile))
     served = Served(config, config.served_name, chat, source.context) if config.url else None
     draw: replies.Draw = served.sample if served else lambda *job: sample(sampler(), *job)
+    seconds = 0.0
     if config.samples:
         same = all(row.get("sampled_from", ours) == ours for row in rows)
         require(same, f"{config.samples} holds another model's replies: give --data to sample this one")
     else:
         earlier, count = replies.so_far(output), min(config.prompts, TRIAL) if config.dry_run else config.prompts
-        prompts = requests.choose(rows, earlier, count, config.seed, chat, (served or source).context)
+        prompts = requests.choose(rows, earlier, count, config.seed, chat, source.context)
         if prompts and served:
             served.check(prompts, model.loaded[0], model.loaded[1].head)
         ranks.once(lambda: replies.join_journals(journal("think"), journal("direct"), journal("replies"), config.k))
-        new = replies.in_each_mode(draw, chat, prompts, settings, journal("replies")) if prompts else []
-        rows = earlier + [row | {"sampled_from": ours} for row in new]
+        if prompts and not served:
+            sampler()  # loaded here, so that a dry run times the sampling alone
+        began, new = now(), replies.in_each_mode(draw, chat, prompts, settings, journal("replies")) if prompts else []
+        seconds = now() - began
+        rows = replies.with_hidden_tests(earlier, rows) + [row | {"sampled_from": ours} for row in new]
     can_invent = (served or is_ours(source.settings)) and not config.dry_run
     if can_invent and not any("invented_prompts" in row for row in rows):
         rows = replies.with_invented(draw, chat, rows, settings, journal("invented"))
-    sampler.cache_clear()  # a reward model may need its room
-    return Labels(list(map(without_hidden_tests, scored(rows))))
+    if sampler.cache_info().currsize:
+        sampler().release()  # a reward model may need its room
+    return Labels(list(map(without_hidden_tests, scored(rows)))), seconds
 
 
 def choose_price(router: Router, labels: Labels, config: Config) -> float:
@@ -204,7 +213,11 @@ def write(
 
 def public(config: Config) -> Row:
     """The settings that a card shows. A server's address is no one else's business."""
-    return {name: value for name, value in asdict(config).items() if name not in ("url", "judge_url", "request")}
+    return {
+        name: value
+        for name, value in asdict(config).items()
+        if name not in ("url", "judge_url", "request", "judge_request")
+    }
 
 
 def fit(model: Original, labels: Labels, config: Config, draft: Path, began: float, notes: Row) -> str | None:
@@ -273,9 +286,9 @@ def run(config: Config) -> None:
     require(model.source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
 
     with output.claimed():
-        began, labels = now(), label(model, rows, output, config)
+        began, (labels, seconds) = now(), label(model, rows, output, config)
         if config.dry_run:
-            return tradeoff.forecast(labels, min(config.prompts, len(rows)), now() - began, config.reward)
+            return tradeoff.forecast(labels, min(config.prompts, len(rows)), seconds, config.reward)
         notes = {"began": output.began().isoformat(), "by_agreement": config.reward == "agree"}
         with output.writing(complete=False) as draft:
             ranks.once(lambda: write_rows(draft / "samples.jsonl", labels.rows))

@@ -116,7 +116,7 @@ class LastBlock:
     def adapter(self, old: "LastBlock") -> dict[str, Tensor]:
         """The change from `old` as a LoRA, with a rank for each neuron that differs. It is exact in fp32."""
         new, was = self.mlp.to(torch.float32), old.mlp.to(torch.float32)
-        changed = (new.gate != was.gate).any(1).nonzero()[:, 0]
+        changed = ((new.gate != was.gate) | (new.up != was.up) | (new.down != was.down)).any(1).nonzero()[:, 0]
         which = F.one_hot(changed, len(new.gate)).float()  # [rank, neurons]
         factors = [((new.gate - was.gate)[changed], which.T), ((new.up - was.up)[changed], which.T.clone())]
         factors.append((which.clone(), (new.down - was.down)[changed].T))

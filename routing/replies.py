@@ -12,6 +12,7 @@ from runtime.outputs import Output
 from runtime.settings import Mode, Sampling
 from text.chats import template_options
 from text.prompts import Prompt, Sample
+from text.replies import text_of
 from text.rows import Row, read_rows
 from text.template import Chat
 from weights.architecture import text_part
@@ -33,6 +34,13 @@ def so_far(output: Output) -> list[Row]:
     if read_json(output.folder / "summary.json").get("began") != output.began().isoformat():
         return []
     return list(read_rows(output.folder / "samples.jsonl", dict))
+
+
+def with_hidden_tests(saved: list[Row], prompts: list[Row]) -> list[Row]:
+    """Saved replies leave out a code problem's hidden tests, which they need if they are scored again."""
+    tests = {text_of(row): row["hidden_tests"] for row in prompts if row.get("hidden_tests")}
+    restored = {"hidden_tests_left_out": False}
+    return [row | restored | {"hidden_tests": tests[text_of(row)]} if text_of(row) in tests else row for row in saved]
 
 
 def in_each_mode(draw: Draw, chat: Chat, prompts: list[Prompt], settings: Sampling, saved: Path | None) -> list[Row]:

@@ -58,7 +58,12 @@ def agreement(rows: list[Row]) -> list[Row]:
 
 
 def judged(judge: Judge, rows: list[Row]) -> list[Row]:
-    """The share of its games that a reply wins. A thinking reply ties with itself, and a missing verdict is a loss."""
+    """The share of its games that a reply wins. A thinking reply ties with itself. A rare missing verdict is a loss."""
     pairs = [pair for pair in zip(rows, thinking_replies(rows), strict=True) if pair[0]["asked"] == "direct"]
-    verdicts = iter(judge([row for row, _ in pairs], [rival for _, rival in pairs]))
-    return [row | {"reward": (next(verdicts)["reward"] or 0.0) if row["asked"] == "direct" else 0.5} for row in rows]
+    scores = [verdict["reward"] for verdict in judge([row for row, _ in pairs], [rival for _, rival in pairs])]
+    missing = (
+        f"the judge gave no verdict on {scores.count(None)} of {len(scores)} replies: a rerun asks for those again"
+    )
+    require(scores.count(None) <= 0.05 * len(scores), missing)
+    direct = iter(scores)
+    return [row | {"reward": (next(direct) or 0.0) if row["asked"] == "direct" else 0.5} for row in rows]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -16,7 +17,7 @@ from runtime import journal
 from runtime.log import UserError, progress, require, say
 from runtime.settings import Sampling
 from text.client import Client, Completion, Server, Store
-from text.prompts import Prompt, Sample, Sequence, started
+from text.prompts import Prompt, Sample, Sequence, answers, started
 from text.rows import Row
 from text.template import Chat
 
@@ -57,7 +58,10 @@ class Served:
         """Ask for each run of tokens that lies between those that the mode or the budget forces."""
         chat, switch, mode = self.chat, self.chat.switch, sequence.prompt.mode
         assert switch
-        sequence.deadline *= mode == "think"
+        if len(sequence.ids) >= self.context:
+            raise Refused(f"a prompt of {len(sequence.ids)} tokens fills the server's context of {self.context}")
+        if mode != "think":
+            sequence.deadline = 0  # there is no thought for a budget to close
         while not sequence.done:
             if sequence.forced:
                 sequence.extend(list(sequence.forced), chat)
@@ -77,12 +81,10 @@ class Served:
 
         def reply(job: int) -> tuple[int, tuple[Row, list[int]]] | None:
             sequence = started(prompts[job], f"{round} {job} 0", settings, self.chat, self.context)
+            if halt.is_set():
+                return None
             try:
-                return (
-                    None
-                    if halt.is_set()
-                    else (job, (self.finished(sequence, settings).fields(self.chat), sequence.ids))
-                )
+                return job, (self.finished(sequence, settings).fields(self.chat), sequence.ids)
             except Refused as error:
                 return job, ({"refused": str(error)}, prompts[job].ids)
             except UserError:
@@ -100,7 +102,7 @@ class Served:
             for future in futures:
                 future.result()
 
-        results = journal.share(work, list(range(len(prompts))), saved)
+        results = journal.share(work, list(range(len(prompts))), saved, partial(answers, prompts, 1))
         return [Sample.of(p, 0, fields, ids, range(0)) for p, (fields, ids) in zip(prompts, results, strict=True)]
 
     def check(self, prompts: list[Prompt], read: Reader, head: Head) -> None:
@@ -114,10 +116,11 @@ class Served:
         trials = [replace(prompt, mode="think", opening=chat.switch.think) for prompt in prompts[:TRIALS]]
         replies = [reply.example for reply in self.sample(trials, greedy, 0, None) if "refused" not in reply.row]
         require(replies, "the server refuses the prompts: is its context too short for them?")
-        # A server returns text, which may not encode back to its tokens where a thought ends. So compare the thoughts.
+        # The switch was forced, and a server's text may not encode back to its tokens where a thought ends.
+        # So compare what lies between.
         ends = [[*reply.ids[reply.prompt_length :], chat.end_think_id].index(chat.end_think_id) for reply in replies]
         drawn = [
-            Example(reply.ids[: reply.prompt_length + end + 1], reply.prompt_length + len(chat.switch.think))
+            Example(reply.ids[: reply.prompt_length + end + 1], reply.prompt_length + chat.switch_position + 1)
             for reply, end in zip(replies, ends, strict=True)
         ]
         ours = torch.cat([head.logits(states.x).argmax(1) for states in read(drawn)]).numpy()

@@ -80,7 +80,7 @@ def forecast(labels: Labels, prompts: int, seconds: float, reward: str | None) -
     )
     judging = f", and ask for {scale * verdicts:,.0f} verdicts" if reward == "judge" else ""
     say(f"The run on {prompts:,} prompts would sample about {scale * tokens:,.0f} tokens{judging}.")
-    say(f"At this pace that takes {scale * seconds / 60:,.0f} minutes, or less, as larger batches are quicker.")
+    say(f"At this pace the sampling takes {scale * seconds / 60:,.0f} minutes, or less, as larger batches are quicker.")
 
 
 def show(folder: Path) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from runtime import ranks
 from runtime.log import Stopped, say
 
+Fits = Callable[[int, Any], bool]  # is this saved result one of this job?
 signals: list[int] = []  # those that have been put off. A signal belongs to the whole process, and so does this
 
 
@@ -44,26 +45,31 @@ def line(job: int, result: object) -> str:
     return f"{zlib.crc32(text.encode())} {text}\n"
 
 
-def read(journal: Path) -> dict[int, Any]:
-    done = {}
+def read(journal: Path, fits: Fits | None = None) -> dict[int, Any]:
+    done: dict[int, Any] = {}
     for path in sorted(journal.glob("*.jsonl")):
         with open(path, "rb") as file:
             for checksum, _, text in (raw.rstrip().partition(b" ") for raw in file):
                 with suppress(ValueError):  # a line that is damaged, or that a kill cut short, is done again
                     if int(checksum) == zlib.crc32(text):
                         job, result = json.loads(text)
-                        done[job] = result
+                        done |= {job: result} if not fits or fits(job, result) else {}
     if done:
         say(f"Going on from {len(done)} results in {journal}")
     return done
 
 
-def share(work: Callable[[list[int]], Iterable[tuple[int, Any]]], groups: list[int], journal: Path | None) -> list[Any]:
+def share(
+    work: Callable[[list[int]], Iterable[tuple[int, Any]]],
+    groups: list[int],
+    journal: Path | None,
+    fits: Fits | None = None,
+) -> list[Any]:
     """The results of numbered jobs, in order, on every rank. `work` yields those of its own jobs, in any order.
 
     `groups` has a number for each job. Jobs with the same number stay together, and groups go to the ranks in turn.
     """
-    done = ranks.once(lambda: read(journal)) if journal else {}
+    done = ranks.once(lambda: read(journal, fits)) if journal else {}
     jobs = [job for job, group in enumerate(groups) if group % ranks.size() == ranks.rank() and job not in done]
 
     def mine() -> dict[int, Any]:

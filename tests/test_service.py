@@ -10,8 +10,9 @@ import pytest
 import stand_ins
 import switch
 from helpers import command, completion, hf_tokenizer, read_rows, save_hybrid, user, write_rows
-from routing import rewards
+from routing import replies, requests, rewards
 from runtime.log import UserError
+from sample import load
 from text.chats import prompt_row
 from text.prompts import encode_prompt
 from text.replies import text_of
@@ -86,6 +87,35 @@ def test_a_prompt_that_the_server_refuses_is_skipped_and_its_context_is_kept_to(
         refused not in {row["prompt"] for row in rows} and "skipped: the server refused it" in capsys.readouterr().out
     )
     assert max(len(one["prompt"]) + one["max_tokens"] for one in served.requests if one["temperature"]) == 48
+
+
+def test_prompts_that_replace_refused_ones_get_their_own_replies(trained, served, tmp_path, monkeypatch, capsys):
+    served.models = [{"id": "base", "max_model_len": 30}]  # which the longest prompts fill
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="no model was written"):
+        patch.setattr("routing.labels.Labels.fault", lambda labels: "a fault")
+        run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)
+    kept, served.models = len(read_rows(tmp_path / "out/samples.jsonl")), [{"id": "base"}]
+    added = run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)[kept::2]
+    own = load(trained / "sft", "fp32").generate([row["prompt"] for row in added], "think", temperature=0)
+    assert added and [row["thought"] for row in added] == [row["thought"] for row in own]
+    assert "finds 100% of the server's greedy tokens" in capsys.readouterr().out
+
+
+def test_saved_replies_get_their_hidden_tests_back():
+    saved = [{"prompt": "P", "hidden_tests_left_out": True}, {"prompt": "Q"}]
+    found = replies.with_hidden_tests(saved, [{"prompt": "Q"}, {"prompt": "P", "hidden_tests": "[1]"}])
+    assert [row.get("hidden_tests") for row in found] == ["[1]", None] and not found[0]["hidden_tests_left_out"]
+
+
+def test_a_log_that_begins_in_the_middle_of_a_line_loses_only_that(tmp_path):
+    (tmp_path / "log.jsonl").write_text('le": "user"}]}\n' + "".join(f'{{"prompt": "{n}"}}\n' for n in range(20)))
+    assert len(requests.read(str(tmp_path / "log.jsonl"), prompt_row)) == 20
+
+
+def test_a_judge_that_is_down_is_not_taken_for_a_gain_from_thinking():
+    rows = [{"prompt": str(n), "asked": mode} for n in range(20) for mode in ("think", "direct")]
+    with pytest.raises(UserError, match="no verdict on 2 of 20"):
+        rewards.judged(lambda *_: [{"reward": None}] * 2 + [{"reward": 1}] * 18, rows)
 
 
 def test_a_server_with_other_weights_or_another_tokenizer_is_refused(trained, served, tmp_path):
@@ -186,8 +216,8 @@ CALLED = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_
     ],
 )
 def test_agreement_compares_final_answers(thinking, same, other):
-    replies = [("think", thinking), ("direct", same), ("direct", other)]
-    rows = [{"prompt": "Q", "asked": mode, "response": text} for mode, text in replies]
+    given = [("think", thinking), ("direct", same), ("direct", other)]
+    rows = [{"prompt": "Q", "asked": mode, "response": text} for mode, text in given]
     assert [row["reward"] for row in rewards.agreement(rows)] == [1, 1, 0]
 
 

@@ -117,6 +117,7 @@ def test_a_second_fit_reuses_the_neurons_and_samples_nothing(trained, fitted, re
     monkeypatch.setattr("sample.Engine", None)
     summary = run(tmp_path, model=fitted, samples=fitted / "samples.jsonl", think_rate=0.2)
     assert list(changed(trained / "sft/model", tmp_path / "model").values()) == [summary["neurons"]] * 3
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["r"] == len(summary["neurons"])
     at_switch, _, direct = logprobs(tmp_path / "model", replies[::2])
     assert 1 - at_switch[:, direct].exp().mean() == pytest.approx(0.2, abs=0.08)
 

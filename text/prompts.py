@@ -145,3 +145,8 @@ def job_groups(prompts: list[Prompt], k: int) -> list[int]:
     per_row = k + max(prompt.first_sample for prompt in prompts)
     parts = k if per_row > k else math.ceil(k / 2)
     return [job // per_row * parts + job % per_row % parts for job in range(k * len(prompts))]
+
+
+def answers(prompts: list[Prompt], k: int, job: int, result: tuple[Row, list[int]]) -> bool:
+    """Is a saved reply one to this job's prompt? If not, the prompts have shifted since, and it is sampled again."""
+    return job < k * len(prompts) and result[1][: len(prompts[job // k].ids)] == prompts[job // k].ids

@@ -6,6 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
@@ -36,7 +37,9 @@ def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
         yield f"line {number}", NEXT
         require(len(line) <= MAX_LINE, f"a line or a JSON array may hold at most {MAX_LINE >> 20} MiB")
         if text := line.strip("\ufeff \t\n"):  # files that were joined have a byte-order mark each
-            value = parse_json(text) if first else Unparsed(text)
+            value: Any = Unparsed(text)
+            with suppress(UserError):  # it shows when the row is read
+                value = parse_json(text) if first else value
             if first and isinstance(value, dict) and not KNOWN & set(map(str.casefold, value)):
                 value = next((value[name] for name in WRAPPERS if isinstance(value.get(name), list)), value)
             if first and isinstance(value, list):

@@ -43,6 +43,7 @@ def alpha_towards(target: float, replies: list[Sample], pairs: list[Pair], tempe
     """The alpha at which the think rate would stay as it is, plus a push towards the target.
 
     An undecided model moves fast and overshoots, so it is pushed gently. One that has made up its mind is pushed hard.
+    The two constants were chosen on training curves: 0.03 bounds the push, and 8 scales it.
     """
     wins = [pair.label if pair.chosen.thinks else 1 - pair.label for pair in pairs if pair.mixed]
     break_even = math.log((1 + sum(wins)) / (1 + len(wins) - sum(wins)))  # a win and a loss more keep it finite
