@@ -90,7 +90,7 @@ def test_a_prompt_that_the_server_refuses_is_skipped_and_its_context_is_kept_to(
 
 
 def test_prompts_that_replace_refused_ones_get_their_own_replies(trained, served, tmp_path, monkeypatch, capsys):
-    served.models = [{"id": "base", "max_model_len": 30}]  # which the longest prompts fill
+    served.models = [{"id": "base", "max_model_len": 25}]  # which the longest prompts fill
     with monkeypatch.context() as patch, pytest.raises(UserError, match="no model was written"):
         patch.setattr("routing.labels.Labels.fault", lambda labels: "a fault")
         run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)
