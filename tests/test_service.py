@@ -90,11 +90,12 @@ def test_a_prompt_that_the_server_refuses_is_skipped_and_its_context_is_kept_to(
 
 
 def test_prompts_that_replace_refused_ones_get_their_own_replies(trained, served, tmp_path, monkeypatch, capsys):
-    served.models = [{"id": "base", "max_model_len": 25}]  # which the longest prompts fill
+    respond, decode = served.respond, hf_tokenizer(trained / "sft/model").decode
+    served.respond = lambda one: 400 if one["max_tokens"] > 1 and "%5" in decode(one["prompt"]) else respond(one)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="no model was written"):
         patch.setattr("routing.labels.Labels.fault", lambda labels: "a fault")
         run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)
-    kept, served.models = len(read_rows(tmp_path / "out/samples.jsonl")), [{"id": "base"}]
+    kept, served.respond = len(read_rows(tmp_path / "out/samples.jsonl")), respond
     added = run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)[kept::2]
     own = load(trained / "sft", "fp32").generate([row["prompt"] for row in added], "think", temperature=0)
     assert added and [row["thought"] for row in added] == [row["thought"] for row in own]
