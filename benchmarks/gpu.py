@@ -33,7 +33,7 @@ from ops.shards import gather
 from reward import RewardModel
 from runtime import flags
 from runtime.device import device, has_fp8
-from runtime.log import require
+from runtime.log import UserError, require
 from runtime.settings import Sampling
 from sample import Sampler, sample
 from text.prompts import Prompt
@@ -120,7 +120,12 @@ def toy(sizes: Sizes) -> Rows:
     os.chdir(mkdtemp())
     run("sft")
     for name in ("switch", "dpo_tr"):
-        run(name, f"--out={name}")
+        try:
+            run(name, f"--out={name}")
+        except UserError as error:  # a toy that is cut short is half trained, and switch.py may rightly refuse it
+            require(sizes.trained == "toy" and str(error).startswith("no model was written"), str(error))
+            yield f"The toy after {name}.py", "refused", str(error)
+            continue
         run("eval", f"--model={name}", f"--out=eval-{name}")
         for domain, part in json.loads(Path(f"eval-{name}/summary.json").read_bytes())["by_domain"].items():
             yield f"The toy after {name}.py", domain, f"{part['score']:.0%} right, {part['think_rate']:.0%} thinking"
