@@ -53,7 +53,8 @@ def read(journal: Path, fits: Fits | None = None) -> dict[int, Any]:
                 with suppress(ValueError):  # a line that is damaged, or that a kill cut short, is done again
                     if int(checksum) == zlib.crc32(text):
                         job, result = json.loads(text)
-                        done |= {job: result} if not fits or fits(job, result) else {}
+                        if not fits or fits(job, result):
+                            done[job] = result
     if done:
         say(f"Going on from {len(done)} results in {journal}")
     return done

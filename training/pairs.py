@@ -28,13 +28,18 @@ class Pair:
         return self.chosen.thinks != self.rejected.thinks
 
     @property
+    def think_win(self) -> float:
+        """Of a mixed pair: 1 if thinking won, 1/2 for a tie and 0 if it lost."""
+        return self.label if self.chosen.thinks else 1 - self.label
+
+    @property
     def examples(self) -> list[Example]:
         return [self.chosen.example, self.rejected.example]
 
 
 def thinking_wins(mixed: list[Pair]) -> Row:
     """How often thinking wins, and the alpha at which that is just enough."""
-    wins = mean(pair.label if pair.chosen.thinks else 1 - pair.label for pair in mixed)
+    wins = mean(pair.think_win for pair in mixed)
     break_even = math.log(wins / (1 - wins)) if wins and wins < 1 else None  # JSON has no infinity
     return {"think_win_share": wins, "break_even_alpha": break_even}
 
@@ -45,7 +50,7 @@ def alpha_towards(target: float, replies: list[Sample], pairs: list[Pair], tempe
     An undecided model moves fast and overshoots, so it is pushed gently. One that has made up its mind is pushed hard.
     The two constants were chosen on training curves: 0.03 bounds the push, and 8 scales it.
     """
-    wins = [pair.label if pair.chosen.thinks else 1 - pair.label for pair in pairs if pair.mixed]
+    wins = [pair.think_win for pair in pairs if pair.mixed]
     break_even = math.log((1 + sum(wins)) / (1 + len(wins) - sum(wins)))  # a win and a loss more keep it finite
     odds = [reply.row["think_logit"] for reply in replies if reply.row["think_logit"] is not None]
     thinks = [sigmoid(z / temperature) for z in odds] or [target]  # known even where the mode was forced

@@ -24,8 +24,10 @@ class Adapted(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
+        if not self.enabled:
+            return y
         a, b = self.lora_a.to(x.dtype), self.lora_b.to(x.dtype)
-        return torch.addmm(y, F.linear(x, a), b.T, alpha=self.scale) if self.enabled else y
+        return torch.addmm(y, F.linear(x, a), b.T, alpha=self.scale)
 
     def merged(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """The whole `weight` with the adapter added. All ranks call this."""
