@@ -3,6 +3,7 @@
 A layer computes in its input's dtype. Weights that train are fp32, and are cast as they are used.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,23 +34,35 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
+def fits_fp16(weight: Tensor) -> bool:
+    """As weights that were saved in 16 bits do, to within fp16's smallest step. The first row settles most others."""
+    return all((part.half().float() - part).abs().max() <= 2**-25 for part in (weight[:1], weight))
+
+
 class Packed(nn.Module):
     """Layers that read the same input, as one product, for weights that will not change.
 
     With few rows, as in decoding, a CPU spends as long rearranging a weight as multiplying. Here it does so once.
+    It also waits for memory, so where it computes in fp32 it reads the weights in 16 bits, if that loses nothing.
     """
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()
         weights, biased = [layer.weight for layer in layers], getattr(layers[0], "bias", None) is not None
-        self.sizes = [len(weight) for weight in weights]
-        weight = torch.cat(weights) if weights[1:] else weights[0].detach()
-        onednn = weight.is_cpu and torch.backends.mkldnn.is_available()
-        if onednn and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64)  # laid out for about 64 rows
-        self.weight, self.bias = weight, torch.cat([layer.bias for layer in layers]) if biased else None
+        self.sizes, bias = (
+            [len(weight) for weight in weights],
+            torch.cat([one.bias for one in layers]) if biased else None,
+        )
+        weight, mkldnn = torch.cat(weights) if weights[1:] else weights[0].detach(), torch.ops.mkldnn
+        onednn, wide = weight.is_cpu and torch.backends.mkldnn.is_available(), weight.dtype == torch.float32
+        self.product: Callable[..., Tensor] = F.linear
+        self.operands: tuple = weight, bias
+        if weight.is_cpu and wide and torch.backends.quantized.engine == "x86" and fits_fp16(weight):
+            self.product = torch.ops.quantized.linear_dynamic_fp16
+            self.operands = (torch.ops.quantized.linear_prepack_fp16(weight, bias),)
+        elif onednn and (wide or mkldnn._is_mkldnn_bf16_supported()):
+            self.product = mkldnn._linear_pointwise
+            self.operands = mkldnn._reorder_linear_weight(weight, 64), bias, "none", [], ""  # for about 64 rows
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return F.linear(x, self.weight, self.bias)
+        return self.product(x, *self.operands)

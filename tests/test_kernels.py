@@ -55,8 +55,10 @@ def test_logprobs_and_their_gradients_match_the_plain_formula(
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 20), (64, 20), (1, 20000), (64, 20000), (300, 20)])
-def test_a_packed_weight_gives_the_same_product(rows, outputs):
-    x, weight = torch.randn(24, rows).T, torch.randn(outputs, 24)
+@pytest.mark.parametrize(("saved", "size"), [(torch.float32, 1), (torch.bfloat16, 1), (torch.bfloat16, 1e6)])
+def test_a_packed_weight_gives_the_same_product(saved, size, rows, outputs):
+    """Weights that were saved in 16 bits are read in fp16, unless they are too large for it."""
+    x, weight = torch.randn(24, rows).T / size, (size * torch.randn(outputs, 24)).to(saved).float()
     assert_near(Packed(SimpleNamespace(weight=weight))(x), torch.einsum("ri,oi->ro", x.double(), weight.double()))
 
 

@@ -56,12 +56,19 @@ class FrozenModel(LanguageModel):
     def __init__(self, config: ModelConfig, tensor_of: Callable[[str], Tensor], dtype: torch.dtype) -> None:
         with torch.device("meta"):
             super().__init__(config)
-        weights = ((name, tensor_of(name).detach().to(device(), dtype, copy=True)) for name in self.state_dict())
-        self.requires_grad_(False).load_state_dict(dict(weights), assign=True)
+        self.requires_grad_(False)
+
+        def fill(module: nn.Module, prefix: str) -> None:
+            unfilled = [name for name, weight in module.named_parameters() if weight.is_meta]
+            weights = {name: tensor_of(prefix + name).detach().to(device(), dtype, copy=True) for name in unfilled}
+            module.load_state_dict(weights, strict=False, assign=True)
+
         blocks: Any = self.model.layers
-        for block in blocks:
+        for number, block in enumerate(blocks):  # one at a time, so that only one is ever held unpacked
+            fill(block, f"model.layers.{number}.")
             block.self_attn = FusedAttention(block.self_attn)
             block.mlp = block.mlp if config.num_experts else FusedMLP(block.mlp)
+        fill(self, "")
         self.packed_head = Packed(self.lm_head or self.model.embed_tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
