@@ -38,7 +38,17 @@ from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
 from text.chats import END_THINK, Message, prompt_row
 from text.dial import Dial
-from text.prompts import Prompt, Sample, Sequence, answers, closing_places, encode_prompts, job_groups, started
+from text.prompts import (
+    Prompt,
+    Sample,
+    Sequence,
+    answers,
+    closing_places,
+    deadline,
+    encode_prompts,
+    job_groups,
+    started,
+)
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 from weights.frozen import PREFILL_TOKENS, FrozenModel, cache_for, compile_blocks
@@ -250,7 +260,8 @@ def sample(
 
     results, samples = journal.share(work, job_groups(prompts, k), saved, partial(answers, prompts, k)), []
     for job, (fields, ids) in enumerate(results):
-        closing = closing_places(prompts[job // k], sampler.chat, settings.think_budget)
+        due = deadline(prompts[job // k], sampler.chat, settings.think_budget)
+        closing = closing_places(list(ids), due, sampler.chat) if fields.get("budgeted") else range(0)
         samples.append(Sample.of(prompts[job // k], job % k, fields, ids, closing))
     return samples
 

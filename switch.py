@@ -108,6 +108,7 @@ class Config(Preset, Writing, Server, Sampling):
         require(self.data or self.samples, "give --data, or the --samples of an earlier run")
         require(self.k >= 2 and self.prompts >= FEWEST, f"--k must be at least 2, and --prompts at least {FEWEST}")
         require(self.reward != "judge" or (self.judge and (self.judge_url or self.url)), "give --judge and --judge-url")
+        require(not (self.url and self.answer_prefix), "--answer-prefix needs our own sampler, so it takes no --url")
         require(not (self.dry_run and self.samples), "--dry-run tries new replies, so it takes --data and no --samples")
 
 

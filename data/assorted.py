@@ -6,14 +6,14 @@ import random
 import re
 from collections.abc import Iterator
 from datetime import date, timedelta
-from itertools import chain, islice, pairwise, product
+from itertools import chain, islice, pairwise, zip_longest
 from tempfile import TemporaryDirectory
 
 from data import public, words
 from data.sources import read_gsm8k
 from text.rows import Row
 
-SYSTEM = r"Put the final answer in \boxed{}."
+SYSTEM = r"Reply with only the final answer, in \boxed{}."
 CAPITALS = """France:Paris Japan:Tokyo Italy:Rome Spain:Madrid Germany:Berlin Egypt:Cairo Kenya:Nairobi Peru:Lima
 Canada:Ottawa Australia:Canberra Norway:Oslo Sweden:Stockholm Finland:Helsinki Poland:Warsaw Greece:Athens Cuba:Havana
 Portugal:Lisbon Ireland:Dublin Austria:Vienna Hungary:Budapest Turkey:Ankara Thailand:Bangkok Vietnam:Hanoi Iran:Tehran
@@ -43,7 +43,8 @@ def generated(count: int, rng: random.Random) -> dict[str, list[tuple[str, str]]
         for letter in sorted(set(word))
         if word.count(letter) > 1
     ]
-    factors = rng.sample(list(product(range(12, 1000), range(12, 100))), count)
+    sizes = range(2, 10), range(10, 100), range(100, 1000)
+    factors = dict.fromkeys((rng.choice(rng.choice(sizes)), rng.choice(rng.choice(sizes))) for _ in range(3 * count))
     spans = [(date(2000, 1, 1) + timedelta(day), rng.randrange(20, 200)) for day in rng.sample(range(40_000), count)]
     weekday = "{0.day} {0:%B %Y} is a {0:%A}. Which day of the week is {1.day} {1:%B %Y}?"
     return {
@@ -52,6 +53,11 @@ def generated(count: int, rng: random.Random) -> dict[str, list[tuple[str, str]]
         "letters": letters,
         "dates": [(weekday.format(day, day + timedelta(span)), f"{day + timedelta(span):%A}") for day, span in spans],
     }
+
+
+def in_turn(kinds: list[list[Row]]) -> Iterator[Row]:
+    """So that the head of a file has every kind too."""
+    return filter(None, chain(*zip_longest(*kinds)))
 
 
 def read(
@@ -74,4 +80,4 @@ def read(
         cut = min(tested, len(rows) // 2)
         test.append(rows[:cut])
         prompts.append(rows[cut : cut + asked])
-    return {"prompts": islice(chain(*prompts), prompts_size), "test": islice(chain(*test), test_size)}
+    return {"prompts": islice(in_turn(prompts), prompts_size), "test": islice(in_turn(test), test_size)}

@@ -78,7 +78,8 @@ def with_invented(draw: Draw, chat: Chat, rows: list[Row], settings: Sampling, s
     headers = [
         Prompt({}, "auto", chat.user_turn(before_last_request(rows[n]), template_options(rows[n])), []) for n in owners
     ]
-    freely = replace(settings, k=1, temperature=1, top_p=1, top_k=0, max_new_tokens=INVENTED_TOKENS, think_budget=None)
+    freely = replace(settings, k=1, temperature=1, top_p=1, top_k=0, think_budget=None)
+    freely = replace(freely, max_new_tokens=INVENTED_TOKENS, answer_prefix=None)
     rows = list(rows)
     for n, reply in zip(owners, draw(headers, freely, -1, saved), strict=True):
         ids = reply.example.ids[reply.example.prompt_length :].tolist()

@@ -12,7 +12,7 @@ from typing import Any
 from runtime.files import fingerprint
 from runtime.flags import ROOT
 
-VERSION = "0.3.0"  # as in pyproject.toml. Raise it with every release, so that an upgrade is not taken for an edit
+VERSION = "0.4.0"  # as in pyproject.toml. Raise it with every release, so that an upgrade is not taken for an edit
 
 
 class WithoutDocstrings(ast.NodeTransformer):

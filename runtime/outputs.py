@@ -68,7 +68,7 @@ class Output:
         self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
         self.mendable: Collection[str] = ()  # what may change as long as the output is not complete
         self.raisable: Collection[str] = ()  # what may be raised at any time
-        self.added: Collection[str] = ("think_budget",)  # settings that 0.2 lacked, so that its journals' names omit
+        self.added: Collection[str] = ("think_budget", "answer_prefix")  # which earlier journals' names omit
         self.now = datetime.now()
         self.repeats = False  # does it depend on something that no checksum covers?
         self.overwrite = config.overwrite or (config.refresh and isinstance(config, Reporting))

@@ -54,6 +54,8 @@ class Sampling(Computing):
     """A reply is cut off here, or at the model's context limit."""
     think_budget: int | None = None
     """After this many tokens of thought, close it and let the answer follow. Both count towards --max-new-tokens."""
+    answer_prefix: str | None = None
+    """Write this at the start of every answer, as a JSON schema or a grammar would. It counts as part of the reply."""
     max_batch: int = 256
     """Sequences decoded at once on each rank."""
     cache_tokens: int | None = None

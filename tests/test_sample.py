@@ -22,6 +22,7 @@ from helpers import (
     command,
     example,
     hf_model,
+    hf_tokenizer,
     interrupt,
     logits,
     prompts_of,
@@ -36,10 +37,11 @@ from ops.packing import Example
 from runtime.log import UserError
 from runtime.settings import Sampling
 from sample import Engine, Sampler
-from text.prompts import Prompt, encode_prompts, in_both_modes, job_groups
+from text.prompts import Prompt, encode_prompts, in_both_modes, job_groups, started
 from text.template import Switch
 from training import sharding
 from training.batches import reply_logprobs
+from weights import checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -373,6 +375,10 @@ def test_a_budget_closes_a_thought_and_only_a_thought(bursts, trained, monkeypat
         assert model.generate(prompts, "direct", think_budget=budget, **options) == model.generate(
             prompts, "direct", **options
         )
+    prefixed = model.generate(prompts, "think", answer_prefix="7", **options)
+    assert [(row["thought"], row["response"][0]) for row in prefixed] == [
+        (row["thought"], "7") for row in (whole, short)
+    ]
     [ended] = model.generate(prompts[:1], "think", think_budget=5, max_new_tokens=7, temperature=0)
     assert (ended["tokens"], ended["finish"]) == (7, "length")
 
@@ -404,3 +410,51 @@ def test_examples_that_begin_alike_get_the_logprobs_that_they_get_alone(model, p
 def test_compile_leaves_a_cpus_replies_as_they_were(hybrid):
     plain, asked = (Sampler(hybrid, compile=compile).generate(["a"], max_new_tokens=4) for compile in (False, True))
     assert asked == plain
+
+
+@pytest.mark.parametrize("budget", [12, 13, 14])
+def test_a_budget_that_ends_with_the_thought_changes_nothing(budget, trained):
+    """These thoughts are 12 digits and a line break."""
+    model, prompts = sample.load(str(trained / "sft")), ["312003211230%7", "020333310303%7", "132102000031%7"]
+    free, budgeted = (model.generate(prompts, "think", think_budget=n, temperature=0) for n in (None, budget))
+    assert [len(row["thought"]) for row in free] == [12] * 3
+    assert [row | {"budgeted": False} for row in budgeted] == free
+
+
+def written(chat, text, mode, **settings):
+    """The reply of a model that would write this text."""
+    [prompt] = encode_prompts([{"prompt": "Q"}], chat, 999, mode)
+    sequence = started(prompt, "", Sampling(max_new_tokens=30, **settings), chat, 999)
+    ids = iter(chat.tokenizer.encode(text, add_special_tokens=False).ids)
+    while not sequence.done:
+        sequence.extend([0 if sequence.forced else next(ids, chat.stop_ids[0])], chat)
+    return chat.decode(sequence.reply).removesuffix("<|im_end|>")
+
+
+@pytest.mark.parametrize(("budget", "kept"), [(3, "余"), (4, "余数"), (5, "余数"), (6, "余数")])
+def test_a_budget_waits_for_a_whole_character(budget, kept, trained):
+    reply = written(checkpoint.read(str(trained / "sft")).chat, "余数是一", "think", think_budget=budget)
+    assert reply.startswith(f"<think>\n{kept}\n</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("mode", "text", "options", "expected"),
+    [
+        ("direct", "4}", {}, "<think>\n\n</think>\n\n={4}"),
+        ("think", "ab\n</think>4}", {}, "<think>\nab\n</think>\n\n={4}"),
+        ("think", "ab4}", {"think_budget": 2}, "<think>\nab\n</think>\n\n={4}"),
+        ("auto", "<think>\n\n</think>4}</think>", {}, "<think>\n\n</think>\n\n={4}</think>"),
+    ],
+)
+def test_every_answer_opens_with_the_prefix_once(mode, text, options, expected, trained):
+    assert written(checkpoint.read(str(trained / "sft")).chat, text, mode, answer_prefix="={", **options) == expected
+
+
+def test_a_prefix_counts_as_part_of_the_reply_and_what_follows_is_transformers_own(trained):
+    folder = trained / "sft/model"
+    [row] = sample.load(str(folder)).generate(["31%7"], "direct", answer_prefix="12", temperature=0, max_new_tokens=5)
+    tokenizer, text = hf_tokenizer(folder), "<|im_start|>user\n31%7<|im_end|>\n<|im_start|>assistant\n"
+    start = tokenizer.encode(text + "<think>\n\n</think>\n\n12")
+    new = hf_model(folder).generate(torch.tensor([start]), max_new_tokens=3, do_sample=False)[0, len(start) :]
+    assert row["response"] == ("12" + tokenizer.decode(new, skip_special_tokens=True)).strip()
+    assert row["tokens"] == 2 + len(new)

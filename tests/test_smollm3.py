@@ -64,8 +64,8 @@ def test_the_preset_has_six_kinds_with_right_answers_and_no_test_prompt_to_fit(p
     paths = [f"gsm8k={public_data}/gsm8k_test_600.jsonl", f"svamp={public_data}/svamp_500.json"]
     command(prepare, preset="smollm3", path=paths, out=tmp_path)
     prompts, test = (read_rows(tmp_path / f"{name}.jsonl") for name in ("prompts", "test"))
-    assert len({row["prompt"] for row in prompts + test}) == 360 and len({row["domain"] for row in test}) == 6
-    assert conversation(test[0])[0] == {"role": "system", "content": r"Put the final answer in \boxed{}."}
+    assert len({row["prompt"] for row in prompts + test}) == 200 and len({row["domain"] for row in test}) == 6
+    assert conversation(test[0])[0] == {"role": "system", "content": r"Reply with only the final answer, in \boxed{}."}
     for row in (row for row in prompts if row["domain"] == "dates"):
         day = datetime.strptime(row["prompt"].rpartition(" is ")[2], "%d %B %Y?")
         assert day.strftime("%A") == row["answer"]

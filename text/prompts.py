@@ -14,6 +14,8 @@ from text.dial import Choice
 from text.rows import Row, refuse
 from text.template import Chat, Switch
 
+MAX_OVERRUN = 8  # tokens. A thought of broken bytes must end too
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -33,9 +35,11 @@ class Sequence:
     limit: int  # the length at which it is cut off
     forced: list[int]  # its next tokens, whatever is drawn
     deadline: int = 0  # the length at which a thinking budget closes the thought
+    prefix: list[int] = field(default_factory=list)  # what its answer will begin with, until that is written
     pages: list[int] = field(default_factory=list)  # of the cache
     think_logit: float | None = None
     budgeted: bool = False
+    overrun: int = 0  # tokens past the budget, to finish a character
     done: bool = False
 
     @property
@@ -48,7 +52,7 @@ class Sequence:
 
     def free_steps(self, shared: int) -> int:
         """How many tokens it can draw in a row with no help from the host, if its switch follows `shared` tokens."""
-        if self.forced or len(self.ids) - len(self.prompt.ids) <= shared:
+        if self.forced or self.prefix or len(self.ids) - len(self.prompt.ids) <= shared:
             return 1
         return min(stop for stop in (self.limit, self.deadline) if stop > len(self.ids)) - len(self.ids)
 
@@ -59,7 +63,17 @@ class Sequence:
             if self.done:
                 break
             if len(self.ids) == self.deadline and chat.is_thinking(self.reply):
-                self.forced, self.budgeted = chat.newline + chat.closing, True
+                self.close_thought(chat)
+            if self.prefix and self.ids[-1] == chat.end_think_id:
+                self.forced, self.prefix = chat.closing[1:] + self.prefix, []
+
+    def close_thought(self, chat: Chat) -> None:
+        """As the model itself would: after a whole character, and with no second line break."""
+        text = chat.decode(self.reply[-MAX_OVERRUN:])
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and self.overrun < MAX_OVERRUN:
+            self.deadline, self.overrun = self.deadline + 1, self.overrun + 1
+        else:
+            self.forced, self.budgeted = ([] if text.endswith("\n") else chat.newline) + chat.closing, True
 
     def fields(self, chat: Chat) -> Row:
         """What a samples file says of the reply."""
@@ -81,9 +95,8 @@ class Sample:
     example: Example  # the ids that were sampled, which their text might not encode back to
 
     @staticmethod
-    def of(prompt: Prompt, number: int, fields: Row, ids: np.ndarray | list[int], closing: range) -> "Sample":
+    def of(prompt: Prompt, number: int, fields: Row, ids: np.ndarray | list[int], unscored: range) -> "Sample":
         row = prompt.row | {"sample": prompt.first_sample + number} | fields
-        unscored = range(closing.start, min(closing.stop, len(ids))) if fields.get("budgeted") else range(0)
         return Sample(row, Example(np.asarray(ids, dtype=np.int32), len(prompt.ids), unscored))
 
     @property
@@ -95,20 +108,28 @@ def sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(min(-x, 700)))  # exp overflows soon after 700
 
 
-def closing_places(prompt: Prompt, chat: Chat, budget: int | None) -> range:
-    """Where the tokens go that close a thought which has used up its budget."""
+def deadline(prompt: Prompt, chat: Chat, budget: int | None) -> int:
+    """The length at which its thought has used up the budget, or 0."""
     if not budget or chat.end_think_id is None:
-        return range(0)
-    start = len(prompt.ids) + (len(chat.switch.think) if chat.switch else 1) + budget
-    return range(start, start + len(chat.newline + chat.closing))
+        return 0
+    return len(prompt.ids) + (len(chat.switch.think) if chat.switch else 1) + budget
+
+
+def closing_places(ids: list[int], start: int, chat: Chat) -> range:
+    """The places from a deadline up to the answer, which the budget wrote."""
+    end = [*ids, chat.end_think_id].index(chat.end_think_id, start) + len(chat.closing)
+    return range(start, min(end, len(ids)))
 
 
 def started(prompt: Prompt, key: str, settings: Sampling, chat: Chat, context: int) -> Sequence:
     """`key` names its stream of random numbers."""
     limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, context)
     forced = chat.switch.shared if chat.switch and prompt.choice else prompt.opening
-    rng, closing = random.Random(f"{settings.seed} {key}"), closing_places(prompt, chat, settings.think_budget)
-    return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), closing.start)
+    prefix = chat.encode(settings.answer_prefix) if settings.answer_prefix else []
+    if not chat.switch and (chat.end_think_id is None or chat.end_think_id in forced):  # no thought can come first
+        forced, prefix = forced + prefix, []
+    rng, due = random.Random(f"{settings.seed} {key}"), deadline(prompt, chat, settings.think_budget)
+    return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), due, prefix)
 
 
 def encode_prompt(row: Row, chat: Chat, context: int, mode: Mode) -> Prompt:
