@@ -106,11 +106,12 @@ def by_domain(rows: pd.DataFrame) -> Figure:
 
 
 def tradeoff(parts: Row) -> Figure:
-    """switch.py's curve of reward against tokens: for all prompts, and for each domain."""
+    """switch.py's curves of reward against tokens, with 95% intervals: for all prompts, and for each domain."""
     routers = {"never-thinking": "random router", "always-thinking": "random router", "switch": "chosen"}
+    curves = {"curve": "the router at every price", "exit_curve": "with the exit", "budget_curve": "a thinking budget"}
     panels = []
     for title, part in parts.items():
-        rows = [["the switch at every price, with its 95% interval", *point] for point in part["curve"]]
+        rows = [[name, *point] for key, name in curves.items() for point in part.get(key, [])]
         rows += [[name, part[router]["tokens"][0], *part[router]["reward"]] for router, name in routers.items()]
         frame = pd.DataFrame(rows, columns=["name", "mean_tokens", *bounded("mean_reward")])
         panels.append(Panel(frame, "mean_tokens", "mean_reward", title))

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from routing.states import Reading, States
+from routing.states import ReplyStates, States
 from weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 
 SHUT = -30.0  # the input of our neurons' gates, at most, on every token but the switch
@@ -27,6 +27,11 @@ class Neurons:
 
     def __getitem__(self, indices: list[int] | slice) -> "Neurons":
         return Neurons(self.gate[indices], self.up[indices], self.down[indices])
+
+    def __add__(self, more: "Neurons") -> "Neurons":
+        return Neurons(
+            torch.cat([self.gate, more.gate]), torch.cat([self.up, more.up]), torch.cat([self.down, more.down])
+        )
 
     def to(self, dtype: torch.dtype) -> "Neurons":
         return Neurons(self.gate.to(dtype), self.up.to(dtype), self.down.to(dtype))
@@ -92,9 +97,11 @@ class LastBlock:
         """[tokens, neurons]: the length of each neuron's output, as the final norm leaves it."""
         return self.mlp.activity(states).abs() / self.head.size(states.x) * self.mlp.down.float().norm(dim=1)
 
-    def written(self, reading: Reading) -> list[int]:
+    def written(self, reading: ReplyStates) -> list[int]:
         """The neurons of an earlier fit: far shut on other tokens, and at work at the switch."""
-        shut = (reading.others.n[:2048] @ self.mlp.gate.float().T).quantile(0.99, dim=0) < SHUT / 4
+        shut = (reading.others.n[:: 1 + len(reading.others) // 2048] @ self.mlp.gate.float().T).quantile(
+            0.99, dim=0
+        ) < SHUT / 4
         return (shut & (self.effects(reading.at_switch).amax(0) > 0.01)).nonzero()[:, 0].tolist()
 
     def spare(self, others: States, count: int) -> list[int]:

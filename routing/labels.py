@@ -39,11 +39,12 @@ class Labels:
             for m, mode in enumerate(MODES):
                 means = values[:, [row["asked"] == mode for row in group]].mean(1)
                 self.rewards[n, m], self.tokens[n, m], cut_off[n, m] = means
+        self.fitted = len(self.groups) * 4 // 5  # the neurons are fitted to this many, and checked on the rest
         self.copies = np.array([sum(row["asked"] == "think" for row in group) for group in self.groups])
         self.gain, self.cost = (values[:, 1] - values[:, 0] for values in (self.rewards, self.tokens))
         # A thought that was cut off says only that the prompt is hard, so it is routed as if it had ended well.
         could_gain = np.minimum(self.rewards.max(initial=-np.inf) - self.rewards[:, 0], self.gain.max(initial=0))
-        self.hoped_gain = np.where(cut_off[:, 1] > 0.5, could_gain, self.gain)
+        self.gain_if_finished = np.where(cut_off[:, 1] > 0.5, could_gain, self.gain)
 
     def weights(self, members: list[int] | slice = slice(None)) -> np.ndarray:
         """[1 + draws, members]: each prompt's share of the traffic, and then its share in each draw of a bootstrap."""

@@ -1,9 +1,10 @@
-"""The router as two neurons, which act only at the switch.
+"""The rule as neurons. The router's two act only at the switch, and the exit's only at a break in a thought.
 
     choice   opens at every switch. It undoes the model's own log-odds of thinking, and puts the probe's in their place
     guard    opens only on an unfamiliar prompt, and then outweighs the first
+    exit     opens where the answer is settled, and adds the state in which the model closes a thought by itself
 
-Both push the residual stream along one direction, which trades the direct token against a thought's first one.
+The first two push along one direction, which trades the direct token against a thought's first one.
 """
 
 import math
@@ -16,10 +17,12 @@ from torch import Tensor
 from ops.draw import log_odds_against
 from routing.block import SHUT, Head, Neurons
 from routing.probe import GUARD_PUSH, Probe, Ridge, log_odds, spread
-from routing.states import Reading, States
+from routing.states import ReplyStates, States
 
 OPEN = 10.0  # the input of the choice neuron's gate at the switch
 FOREIGN, FAMILIAR = 50.0, 0.97  # the guard's gate on an invented prompt, and the share of the user's that pass it
+EXIT_SLOPE, EXIT_DEPTH = 100.0, -100.0  # the exit's gate for each unit of its probe, and at most on other tokens
+STEEPER, EXIT_PUSH = 8.0, 0.25  # see fit_exit
 
 
 def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Tensor:
@@ -35,15 +38,15 @@ def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Ten
     return value.detach()
 
 
-def fit_gate(score: Tensor, switch: Tensor, others: Tensor, depth: float) -> Tensor:
-    """The score, plus a term that is about 0 at any switch and takes the other tokens below `depth`."""
-    penalty = 0.01 * spread(switch).square()  # what a weight may add to the error at a new switch
-    moments = sum(n.double().T @ n.double() / len(n) for n in (switch, others)) + penalty.diag()
+def fit_gate(score: Tensor, own: Tensor, others: Tensor, depth: float) -> Tensor:
+    """The score, plus a term that is about 0 on the gate's `own` tokens and takes the others below `depth`."""
+    penalty = 0.01 * spread(own).square()  # what a weight may add to the error on a new token of its own
+    moments = sum(n.double().T @ n.double() / len(n) for n in (own, others)) + penalty.diag()
     whiten = torch.linalg.cholesky(moments).inverse().T.float()  # in whose terms the fit is well conditioned
 
     def loss(value: Tensor) -> Tensor:
         term = whiten @ value
-        error = (switch @ term).square().mean() + penalty @ term.square()
+        error = (own @ term).square().mean() + penalty @ term.square()
         return error + (others @ (score + term) - depth).relu().square().sum() / 100
 
     return score + whiten @ minimise(loss, torch.zeros_like(score), 200)
@@ -64,13 +67,14 @@ def fit_guard(familiar: States, invented: States, others: States) -> Probe | Non
     return Probe(gate, held_out) if (held_out > 0).sum() <= most else None
 
 
-def fit_neurons(head: Head, direct_id: int, reading: Reading, margin: Tensor, guard: Tensor) -> Neurons:
+def fit_router(head: Head, direct_id: int, reading: ReplyStates, margin: Tensor, guard: Tensor) -> Neurons:
     """The states at the switch lack the output of the neurons that these will replace."""
     some = torch.arange(len(reading.copies)) % (1 + len(reading.copies) // 400) == 0
     some |= reading.copies > max(1, int(reading.copies.sum()) // 400)  # and every common prompt
-    switch, others, copies = reading.at_switch[some], reading.others, reading.copies[some]
-    ridge, sizes, logits = Ridge(switch.n, copies.numpy()), head.size(switch.x), head.logits(switch.x)
-    one, scale = ridge.fit(torch.ones(len(switch))).weights, switch.scale[:, 0] / switch.scale.mean()
+    switch, others, copies = reading.at_switch[some], reading.elsewhere, reading.copies[some]
+    sizes, logits, scale = head.size(switch.x), head.logits(switch.x), switch.scale[:, 0] / switch.scale.mean()
+    ridge = Ridge(switch.n, copies.clamp(min=1e-3).numpy())
+    one = ridge.fit(torch.ones(len(switch))).weights
     level = ridge.fit(OPEN / scale).weights  # it opens wider where a shared expert's own gate is narrow
     gates = torch.stack([fit_gate(level, switch.n.repeat_interleave(copies.clamp(max=32), 0), others.n, SHUT), guard])
 
@@ -98,7 +102,19 @@ def fit_neurons(head: Head, direct_id: int, reading: Reading, margin: Tensor, gu
         rest = after.index_fill(1, direct, -1e4)
         total = rest.logsumexp(1)
         missed = F.binary_cross_entropy_with_logits(total - after[:, direct_id], thinks, reduction="none")
-        each = missed + 10 * thinks * (total - (first_tokens * rest).sum(1))
-        return (copies * each).sum() / copies.sum() + 1e-3 * change[0].square().sum()
+        moved = 10 * thinks.where(copies > 0, 1) * (total - (first_tokens * rest).sum(1))
+        return (copies * missed + copies.clamp(min=0.1) * moved).sum() / copies.sum() + 1e-3 * change[0].square().sum()
 
     return nudged(minimise(loss, torch.zeros(2, len(up)), 100))
+
+
+def fit_exit(probe: Tensor, threshold: float, breaks: States, closers: States, others: States) -> Neurons:
+    """A push along the head's row for </think> gives junk at any size, but the mean state of a real close does not.
+
+    Just below 0, silu is negative and would push the other way. A steep gate makes that stretch narrow, and a small
+    `up` makes it shallow.
+    """
+    some = breaks.n[:: 1 + len(breaks) // 4096]
+    one = Ridge(some).fit(torch.ones(len(some))).weights
+    gate = STEEPER * fit_gate(EXIT_SLOPE * (probe - threshold * one), some, others.n, EXIT_DEPTH)
+    return Neurons(gate[None], EXIT_PUSH * one[None], closers.x.mean(0, keepdim=True))

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from routing.labels import Labels
-
 STRENGTHS = torch.logspace(-3, 3, 19).tolist()  # of the ridge penalty
 SHUFFLES = 999
 MARGIN = 15.0  # the root mean square of the margins, in nats
@@ -32,19 +30,27 @@ class Probe:
 class Ridge:
     """Ridge regression from these states. Their constant part serves as the intercept."""
 
-    def __init__(self, n: Tensor, copies: np.ndarray | None = None) -> None:
-        """A row weighs as much as its `copies`."""
+    def __init__(self, n: Tensor, copies: np.ndarray | None = None, runs: list[int] | None = None) -> None:
+        """A row weighs as much as its `copies`. `runs` counts each prompt's rows, if it has several."""
+        self.runs = runs
         self.scale = spread(n).double() * n.shape[1] ** 0.5
         self.root = torch.as_tensor(np.ones(len(n)) if copies is None else copies).double().sqrt()[:, None]
         self.u, self.s, self.vh = torch.linalg.svd(self.root * n.double() / self.scale, full_matrices=False)
 
+    def left_out(self, residuals: Tensor, shrink: Tensor) -> Tensor:
+        """The errors that each prompt's rows would have in a fit without them, in closed form."""
+        if self.runs is None:
+            return residuals / (1 - self.u.square() @ shrink)
+        parts = zip(self.u.split(self.runs), (self.root * residuals).split(self.runs), strict=True)
+        return torch.cat([torch.linalg.solve(torch.eye(len(u)) - u @ (shrink * u.T), r) for u, r in parts]) / self.root
+
     def validated(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """For targets [prompts, sets]: the leave-one-out predictions, in closed form, at each set's best strength."""
+        """For targets [rows, sets]: the leave-one-out predictions, at each set's best strength."""
         projected, best = self.u.T @ (self.root * targets), torch.full_like(targets, torch.inf)
         strengths = targets.new_zeros(targets.shape[1])
         for strength in STRENGTHS:
             shrink = (self.s**2 / (self.s**2 + strength))[:, None]
-            errors = (targets - self.u @ (shrink * projected) / self.root) / (1 - self.u.square() @ shrink)
+            errors = self.left_out(targets - self.u @ (shrink * projected) / self.root, shrink)
             better = errors.square().sum(0) < best.square().sum(0)
             best, strengths = errors.where(better, best), strengths.masked_fill(better, strength)
         return targets - best, strengths
@@ -96,16 +102,3 @@ class Router:
 
 def log_odds(margin: Tensor, guard: Tensor) -> Tensor:
     return GUARD_PUSH * F.silu(guard) - margin
-
-
-def price_for_rate(router: Router, labels: Labels, think_rate: float) -> float:
-    traffic = labels.weights()[0]
-    return min(router.prices(), key=lambda price: abs(traffic @ router.thinks(price) - think_rate))
-
-
-def price_that_keeps(router: Router, labels: Labels, share: float) -> float:
-    """That of the fewest tokens which keep this share of the best gain on the curve."""
-    prices = router.prices()
-    curve = np.stack([router.thinks(price) for price in prices]) * labels.weights()[0]
-    gains, costs = curve @ labels.hoped_gain, curve @ labels.cost
-    return prices[np.where(gains >= min(share * gains.max(), gains.max()), costs, np.inf).argmin()]

@@ -1,88 +1,72 @@
-"""The replies that a switch is fitted to: each prompt's in both modes, and some prompts that the model makes up."""
+"""The replies that a switch is fitted to: each prompt's in both modes, from our own sampler or the user's server."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
-from routing.requests import report
-from routing.states import before_last_request
-from runtime import journal
-from runtime.files import fingerprint, write_text
+from routing import requests, saved, strangers
+from routing.server import Served
+from routing.settings import POINT, SCORING, Config
+from routing.source import Source
+from runtime import ranks
+from runtime.log import require
 from runtime.outputs import Output
-from runtime.settings import Mode, Sampling
-from text.chats import template_options
-from text.prompts import Prompt, Sample
-from text.replies import text_of
-from text.rows import Row, read_rows
-from text.template import Chat
-from weights.architecture import text_part
-from weights.checkpoint import Checkpoint, read_json
+from runtime.settings import Mode
+from sample import Sampler, sample
+from text.prompts import Draw, Prompt
+from text.rows import Row
 
-INVENTED, INVENTED_TOKENS = 128, 28  # how many prompts the model makes up, and how long they are
-Draw = Callable[[list[Prompt], Sampling, int, Path | None], list[Sample]]  # our own sampler, or the user's server
+DRY_RUN = 24  # prompts
 
 
-def model_fingerprint(source: Checkpoint) -> str:
-    """The same for a model and for any switch that was written into it, so the last block does not count."""
-    last = f".layers.{text_part(source.settings)['num_hidden_layers'] - 1}."
-    kept = (weight.flatten() for name, weight in sorted(source.weights.items()) if last not in name)
-    return fingerprint([values[:: len(values) // 64 + 1].bfloat16().tolist() for values in kept])
+def journal(output: Output, name: str) -> Path:
+    return output.journal(name, [*SCORING, *POINT])
 
 
-def so_far(output: Output) -> list[Row]:
-    """The replies that this very run has published, if it has got that far before."""
-    if read_json(output.folder / "summary.json").get("began") != output.began().isoformat():
-        return []
-    return list(read_rows(output.folder / "samples.jsonl", dict))
+def drawer(source: Source, config: Config) -> Draw:
+    """Our sampler is loaded when it is first needed, and its memory is free once the result is dropped."""
+    if config.url:
+        return Served(config, config.served_name, source).sample
+    require(
+        source.is_ours, "these samples hold no replies to the trial chats, and we cannot run this model: give --url"
+    )
+    sampler = cache(partial(Sampler, source.checkpoint, config.dtype, config.compile))
+    return lambda *job: sample(sampler(), *job)
 
 
-def with_hidden_tests(saved: list[Row], prompts: list[Row]) -> list[Row]:
-    """Saved replies leave out a code problem's hidden tests, which they need if they are scored again."""
-    tests = {text_of(row): row["hidden_tests"] for row in prompts if row.get("hidden_tests")}
-    restored = {"hidden_tests_left_out": False}
-    return [row | restored | {"hidden_tests": tests[text_of(row)]} if text_of(row) in tests else row for row in saved]
-
-
-def in_each_mode(draw: Draw, chat: Chat, prompts: list[Prompt], settings: Sampling, saved: Path | None) -> list[Row]:
+def in_each_mode(draw: Draw, source: Source, prompts: list[Prompt], config: Config, output: Output) -> list[Row]:
     """k replies to each prompt. Only the first one thinks, since thoughts are most of the cost."""
-    switch = chat.switch
+    switch, folders = source.chat.switch, [journal(output, name) for name in ("think", "direct", "replies")]
     assert switch
-    modes: list[Mode] = ["direct" if number else "think" for number in range(settings.k)]
-    requests = [
+    ranks.once(lambda: saved.join_journals(folders[0], folders[1], folders[2], config.k))
+    modes: list[Mode] = ["direct" if number else "think" for number in range(config.k)]
+    asked = [
         replace(prompt, mode=mode, opening=switch.opening(mode), first_sample=number)
         for prompt in prompts
         for number, mode in enumerate(modes)
     ]
-    rows = [reply.row for reply in draw(requests, settings.sampling(1), 0, saved)]
+    rows = [reply.row for reply in draw(asked, config.sampling(1), 0, folders[-1])] if asked else []
     refused = {row["prompt_number"]: row["refused"] for row in rows if "asked" not in row}
-    report([(cause, "") for cause in refused.values()])
-    return [row for row in rows if row["prompt_number"] not in refused]
+    requests.report([(cause, "") for cause in refused.values()])
+    origin = {"sampled_from": saved.model_fingerprint(source.checkpoint)}
+    return [row | origin for row in rows if row["prompt_number"] not in refused]
 
 
-def join_journals(thoughts: Path, direct: Path, both: Path, k: int) -> None:
-    """Version 0.2 kept a journal for each mode."""
-    results = {job * k: result for job, result in journal.read(thoughts).items()}
-    results |= {job + job // (k - 1) + 1: result for job, result in journal.read(direct).items()}
-    if results:
-        write_text(both / "upgraded.jsonl", "".join(journal.line(*item) for item in results.items()))
+def to_prompts(draw: Draw, source: Source, rows: list[Row], config: Config, output: Output) -> list[Row]:
+    """Replies to as many of these prompts as are wanted. Those that this run has published before stay."""
+    earlier, count = saved.so_far(output), min(config.prompts, DRY_RUN) if config.dry_run else config.prompts
+    prompts = requests.choose(rows, earlier, count, config.seed, source.chat, source.context)
+    return saved.with_hidden_tests(earlier, rows) + in_each_mode(draw, source, prompts, config, output)
 
 
-def with_invented(draw: Draw, chat: Chat, rows: list[Row], settings: Sampling, saved: Path | None) -> list[Row]:
-    """The rows, some of them with `invented_prompts`: what the model itself writes in place of the user's last turn.
-
-    These stand for all that the user has not asked. They follow the user's own system prompts and earlier turns,
-    or the guard would tell them apart by those.
-    """
-    thinking = [n for n, row in enumerate(rows) if row["asked"] == "think"]
-    owners = [thinking[n % len(thinking)] for n in range(INVENTED)]
-    headers = [
-        Prompt({}, "auto", chat.user_turn(before_last_request(rows[n]), template_options(rows[n])), []) for n in owners
-    ]
-    freely = replace(settings, k=1, temperature=1, top_p=1, top_k=0, think_budget=None)
-    freely = replace(freely, max_new_tokens=INVENTED_TOKENS, answer_prefix=None)
-    rows = list(rows)
-    for n, reply in zip(owners, draw(headers, freely, -1, saved), strict=True):
-        ids = reply.example.ids[reply.example.prompt_length :].tolist()
-        text = chat.decode([id for id in ids if id not in chat.tags]).strip()
-        rows[n] = rows[n] | {"invented_prompts": [*rows[n].get("invented_prompts", []), *filter(None, [text])]}
+def gather(source: Source, rows: list[Row], config: Config, output: Output) -> list[Row]:
+    """All that a fit needs sampled. `rows` are the prompts, or the replies of --samples."""
+    if config.samples and any("trials" in row for row in rows):
+        return rows
+    draw, settings = drawer(source, config), config.sampling(1)
+    rows = rows if config.samples else to_prompts(draw, source, rows, config, output)
+    if not any("invented_prompts" in row for row in rows):
+        rows = strangers.with_invented(draw, source.chat, rows, settings, journal(output, "invented"))
+    if not any("trials" in row for row in rows):
+        rows = strangers.with_trials(draw, source.chat, source.context, rows, settings, journal(output, "trials"))
     return rows

@@ -1,37 +1,26 @@
-"""Rewards for prompts with no gold answer. Each direct reply is measured against its prompt's thinking reply."""
+"""A reward for each reply. With no gold answer, a direct reply is measured against its prompt's thinking reply."""
 
-import re
 from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 
-from graders import choice, exact, maths, prose
-from report.judging import Judge
-from runtime.log import require
+from report.judging import Judge, probe, server_judge
+from reward import load_reward, score
+from routing.answers import agree, final_answer
+from routing.settings import Config
+from runtime import ranks
+from runtime.log import optional_import, require
+from runtime.outputs import Output
+from text.client import Server
 from text.replies import text_of
 from text.rows import Row, grouped
 
 RELATIVE = ("agree", "judge")
-SHORT = 160  # characters of a reply that is its own final answer
-TOOL_CALL = re.compile(r"(?s)<tool_call>.*")
+Scorer = Callable[[list[Row], Path | None], list[Row]]  # replies and a journal in, and the replies with rewards out
 
 
-def words(text: str) -> str:
-    return " ".join(re.sub(r"[*`]", "", text).casefold().split()).rstrip(".!")
-
-
-def matcher(thinking: Row) -> Callable[[str], bool] | None:
-    """Tells whether a reply has the same final answer as this one. None if this one has none, as prose has not."""
-    text = thinking["response"]
-    if call := TOOL_CALL.search(text):
-        return lambda other: any(found.split() == call[0].split() for found in TOOL_CALL.findall(other))
-    if letter := choice.chosen(text):
-        return lambda other: choice.chosen(other) == letter
-    bare, gold = exact.untagged(text), ", ".join(maths.final_boxes(text)[1]) or None
-    if not gold and (len(bare) <= SHORT or prose.concludes(bare)):
-        gold = prose.answer_in(bare, str(thinking.get("prompt") or thinking["messages"]), in_words=False)
-    if gold:
-        return lambda other: words(other) == words(text) or maths.grade(thinking | {"answer": gold}, other)
-    return (lambda other: words(exact.untagged(other)) == words(bare)) if len(bare) <= SHORT else None
+class JudgeServer(Server):
+    flag = "--judge-"
 
 
 def thinking_replies(rows: list[Row]) -> list[Row]:
@@ -43,17 +32,16 @@ def thinking_replies(rows: list[Row]) -> list[Row]:
 
 
 def agreement(rows: list[Row]) -> list[Row]:
-    """1 or 0. Where the thinking reply has no final answer, no direct one agrees, so such prompts go on thinking."""
-    matchers = [None if rival.get("format_error") else matcher(rival) for rival in thinking_replies(rows)]
-    pairs = list(zip(rows, matchers, strict=True))
-    prose_share = fmean(
-        [not same for row, same in pairs if row["asked"] == "think" and not row.get("format_error")] or [0]
-    )
-    require(
-        prose_share <= 0.5, f"{prose_share:.0%} of the replies are prose, with no final answer: give --reward judge"
-    )
+    """1 or 0. Two replies in prose all but never agree, so such prompts go on thinking."""
+    sound = [row for row in rows if row["asked"] == "think" and not row.get("format_error")]
+    prose = fmean([not final_answer(row["response"]) for row in sound] or [0])
+    require(prose <= 0.5, f"{prose:.0%} of the replies are prose, with no final answer: give --reward judge")
+
+    def agrees(row: Row, rival: Row) -> bool:
+        return row["asked"] == "think" or (not rival.get("format_error") and agree(rival["response"], row["response"]))
+
     return [
-        row | {"reward": float(row["asked"] == "think" or bool(same and same(row["response"])))} for row, same in pairs
+        row | {"reward": float(agrees(row, rival))} for row, rival in zip(rows, thinking_replies(rows), strict=True)
     ]
 
 
@@ -67,3 +55,21 @@ def judged(judge: Judge, rows: list[Row]) -> list[Row]:
     require(scores.count(None) <= 0.05 * len(scores), missing)
     direct = iter(scores)
     return [row | {"reward": (next(direct) or 0.0) if row["asked"] == "direct" else 0.5} for row in rows]
+
+
+def scorer(config: Config, output: Output) -> Scorer:
+    """A fault in the reward shows here, before any sampling."""
+    if config.reward == "agree":
+        optional_import("math_verify", "--reward agree")
+        return lambda rows, saved: agreement(rows)
+    if config.reward == "judge":
+        key = config.judge_key_variable or (None if config.judge_url else config.key_variable)
+        name, url = str(config.judge), config.judge_url or config.url
+        server = JudgeServer(url=url, key_variable=key, request=config.judge_request, workers=config.workers)
+        ranks.once(lambda: probe(name, server, None))
+        judge = server_judge(name, server, None, output.folder / "verdicts.sqlite")
+        return lambda rows, saved: judged(judge, rows)
+    if not config.reward:
+        return lambda rows, saved: rows  # which keeps the scores of --samples
+    reward = load_reward(config.reward, config.dtype, output.began())
+    return lambda rows, saved: score(reward, rows, config.k, saved)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -11,15 +10,13 @@ import numpy as np
 import torch
 
 from ops.packing import Example
-from routing.block import Head
-from routing.states import Reader
+from routing.source import Source
 from runtime import journal
 from runtime.log import UserError, progress, require, say
 from runtime.settings import Sampling
 from text.client import Client, Completion, Server, Store
 from text.prompts import Prompt, Sample, Sequence, answers, started
 from text.rows import Row
-from text.template import Chat
 
 TRIALS, TRIAL_TOKENS, AGREEMENT = 16, 32, 0.87  # greedy replies, and the share of their tokens that must be ours too
 
@@ -35,11 +32,11 @@ def read_text(body: Row) -> Completion:
 
 
 class Served:
-    def __init__(self, server: Server, name: str | None, chat: Chat, context: int) -> None:
-        self.client, self.chat = Client(server, name or "", Store(Path())), chat
-        listed = self.client.models()
+    def __init__(self, server: Server, name: str | None, source: Source) -> None:
+        self.client, self.source, self.chat = Client(server, name or "", Store(Path())), source, source.chat
+        self.head, listed = source.block.head, self.client.models()  # a model that cannot be edited shows first
         self.client.model = name or next(iter(listed), "")
-        self.context = min(context, listed.get(self.client.model, {}).get("max_model_len") or context)
+        self.context = min(source.context, listed.get(self.client.model, {}).get("max_model_len") or source.context)
 
     def complete(self, prompt: list[int] | str, count: int, settings: Sampling, **more: object) -> Completion:
         # Servers differ in their defaults, and in the top_k that means every token, so nothing is left to them.
@@ -76,7 +73,13 @@ class Served:
         return sequence
 
     def sample(self, prompts: list[Prompt], settings: Sampling, round: int, saved: Path | None) -> list[Sample]:
-        """One reply to each prompt. A refused one has `refused` in its row. If any fails, the rest are still saved."""
+        """One reply to each prompt. Before the user's own prompts, which are round 0, the server is checked."""
+        if round == 0:
+            self.check(prompts)
+        return self.replies(prompts, settings, round, saved)
+
+    def replies(self, prompts: list[Prompt], settings: Sampling, round: int, saved: Path | None) -> list[Sample]:
+        """A refused one has `refused` in its row. If any fails, the rest are still saved."""
         halt = Event()
 
         def reply(job: int) -> tuple[int, tuple[Row, list[int]]] | None:
@@ -105,16 +108,15 @@ class Served:
         results = journal.share(work, list(range(len(prompts))), saved, partial(answers, prompts, 1))
         return [Sample.of(p, 0, fields, ids, range(0)) for p, (fields, ids) in zip(prompts, results, strict=True)]
 
-    def check(self, prompts: list[Prompt], read: Reader, head: Head) -> None:
+    def check(self, prompts: list[Prompt]) -> None:
         """No API can prove weights, and the server's may be quantised. So this refuses only a plainly other model."""
         chat, greedy = self.chat, Sampling(temperature=0, max_new_tokens=TRIAL_TOKENS)
         text = "Unquestionably, 1234567 naïve koalas\n\n\tdef f(x): return x**2  # 思考 думать 🙂"
         extra = self.complete(text, 1, greedy).usage["prompt_tokens"] - len(chat.encode(text))
         require(extra in (0, 1), "the server's tokenizer is not that of --model")  # it may add a first token
 
-        assert chat.switch
-        trials = [replace(prompt, mode="think", opening=chat.switch.think) for prompt in prompts[:TRIALS]]
-        replies = [reply.example for reply in self.sample(trials, greedy, 0, None) if "refused" not in reply.row]
+        trials = [prompt for prompt in prompts if prompt.mode == "think"][:TRIALS]
+        replies = [reply.example for reply in self.replies(trials, greedy, 0, None) if "refused" not in reply.row]
         require(replies, "the server refuses the prompts: is its context too short for them?")
         # The switch was forced, and a server's text may not encode back to its tokens where a thought ends.
         # So compare what lies between.
@@ -123,7 +125,7 @@ class Served:
             Example(reply.ids[: reply.prompt_length + end + 1], reply.prompt_length + chat.switch_position + 1)
             for reply, end in zip(replies, ends, strict=True)
         ]
-        ours = torch.cat([head.logits(states.x).argmax(1) for states in read(drawn)]).numpy()
+        ours = torch.cat([self.head.logits(one.x).argmax(1) for one in self.source.read(drawn)]).numpy()
         share = np.mean(ours == np.concatenate([reply.ids[reply.prompt_length :] for reply in drawn]))
         found = f"--model finds {share:.0%} of the server's greedy tokens likeliest"
         require(share >= AGREEMENT, f"the server holds another model, or a badly quantised one: {found}")

@@ -1,21 +1,20 @@
 """What the frozen model's last block holds as it predicts a token: at the switch, and at a reply's other tokens."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from model import Backbone
+from model import Attend, Backbone
 from ops.packing import Example, lay_out
 from runtime.device import device
-from text.chats import Demonstration, Message, conversation, template_options
+from text.chats import Demonstration, conversation, template_options
 from text.rows import Row
 from text.template import Chat
 
-BATCH_TOKENS = 16384
-EXCERPT = 400  # characters of a thought or an answer
+BATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -31,92 +30,87 @@ class States:
         return States(self.n[rows], self.x[rows], self.scale[rows])
 
     @staticmethod
-    def joined(parts: list["States"]) -> "States":
-        return States(*(torch.cat([getattr(part, name) for part in parts]) for name in ("n", "x", "scale")))
+    def joined(*parts: "States") -> "States":
+        return States(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(States)))
 
 
 Reader = Callable[[list[Example]], Iterator[States]]  # for each example, the states that predict its reply's tokens
 
 
 @torch.no_grad()
-def read_states(backbone: Backbone, examples: list[Example]) -> Iterator[States]:
+def forward(backbone: Backbone, tokens: Tensor, positions: Tensor, attend: Attend, rows: Tensor) -> States:
+    """One pass, and the states at these rows."""
     seen: dict[str, Tensor] = {}
     last_norm = backbone.get_submodule(f"layers.{len(backbone.layers) - 1}.post_attention_layernorm")
-    batches = np.cumsum([len(example) for example in examples]) // BATCH_TOKENS
     with (
         last_norm.register_forward_hook(lambda module, inputs, output: seen.update(n=output)),
         backbone.norm.register_forward_pre_hook(lambda module, inputs: seen.update(x=inputs[0])),
     ):
-        for number in np.unique(batches):
-            batch = [examples[index] for index in np.flatnonzero(batches == number)]
-            layout = lay_out(batch, device())
-            backbone(layout.tokens, layout.positions, layout.attend)
-            for rows in layout.scored.split([example.reply_length for example in batch]):
-                yield States(seen["n"][rows].float().cpu(), seen["x"][rows].float().cpu(), torch.ones(len(rows), 1))
+        backbone(tokens, positions, attend)
+    return States(seen["n"][rows].float().cpu(), seen["x"][rows].float().cpu(), torch.ones(len(rows), 1))
+
+
+def read_states(backbone: Backbone, examples: list[Example]) -> Iterator[States]:
+    batches = np.cumsum([len(example) for example in examples]) // BATCH_TOKENS
+    for number in np.unique(batches):
+        batch = [examples[index] for index in np.flatnonzero(batches == number)]
+        layout = lay_out(batch, device())
+        states = forward(backbone, layout.tokens, layout.positions, layout.attend, layout.scored)
+        for rows in torch.arange(len(states)).split([example.reply_length for example in batch]):
+            yield states[rows]
+
+
+def example_of(chat: Chat, context: int, row: Row) -> Example:
+    """A saved reply's tokens. The model wrote it, so a tag such as <tool_call> was a control token."""
+    thought, answer = chat.marked(row["thought"]), chat.marked(row["response"])
+    [(prompt, reply)] = chat.examples([Demonstration(conversation(row), thought, answer, template_options(row))])
+    return Example(np.array(prompt + reply)[:context], len(prompt))
+
+
+def breaks_in(chat: Chat, reply: list[int]) -> list[int]:
+    """The places in a reply that follow a paragraph break of its thought, where an early </think> could stand."""
+    end = [*reply, chat.end_think_id].index(chat.end_think_id)
+    places = range(chat.switch_position + 3, end)
+    pairs = chat.tokenizer.decode_batch([reply[place - 2 : place] for place in places])
+    return [place for place, text in zip(places, pairs, strict=True) if text.endswith("\n\n")]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplyStates:
     """The states of some prompts and their replies."""
 
     at_switch: States  # a row for each prompt
+    copies: Tensor  # how often each prompt occurs. 0 where its mode does not matter
+    breaks: States  # at the paragraph breaks of thoughts
     others: States  # elsewhere in the replies
-    copies: Tensor  # how often each prompt occurs
 
-    def __add__(self, more: "Reading") -> "Reading":
-        at_switch, others = States.joined([self.at_switch, more.at_switch]), States.joined([self.others, more.others])
-        return Reading(at_switch, others, torch.cat([self.copies, more.copies]))
+    def __add__(self, more: "ReplyStates") -> "ReplyStates":
+        breaks, others = States.joined(self.breaks, more.breaks), States.joined(self.others, more.others)
+        copies = torch.cat([self.copies, more.copies])
+        return ReplyStates(States.joined(self.at_switch, more.at_switch), copies, breaks, others)
+
+    @property
+    def elsewhere(self) -> States:
+        """All but those at the switch."""
+        return States.joined(self.breaks, self.others)
 
 
-def reading(read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int) -> Reading:
-    """For groups of replies to one prompt each, with about this many other tokens.
+def split_reply(chat: Chat, example: Example, states: States, most: int) -> tuple[States, States]:
+    """A reply's states at its breaks, and at most about this many of the others that follow its switch."""
+    breaks = breaks_in(chat, example.ids[example.prompt_length :].tolist())
+    others = np.setdiff1d(np.arange(chat.switch_position + 1, len(states)), breaks)
+    return states[breaks], states[others[:: 1 + len(others) // most].tolist()]
 
-    The longest reply runs whole. The rest are excerpts, so that the tokens come from many prompts.
-    """
+
+def reply_states(
+    read: Reader, chat: Chat, prompts: list[Row], copies: list[int], replies: list[Example]
+) -> ReplyStates:
     assert chat.switch
     lead = len(chat.lead)  # which a served model writes itself, so the gates must stay shut there too
-    prompts = (chat.prompt(group[0].messages, "auto", group[0].options)[0] for group in groups)
+    encoded = (chat.prompt(conversation(row), "auto", template_options(row))[0] for row in prompts)
     opening = [*chat.switch.shared, chat.switch.direct_id]
-    starts = list(read([Example(np.array(ids + opening), len(ids) - lead) for ids in prompts]))
-
-    shown = [reply for group in groups for reply in {(one.thought, one.answer): one for one in group}.values()]
-    excerpts = [replace(reply, thought=reply.thought[:EXCERPT], answer=reply.answer[:EXCERPT]) for reply in shown]
-    texts = chat.examples([max(shown, key=lambda reply: len(reply.thought)), *excerpts])
-    longest, *examples = (Example(np.array(prompt + reply)[:context], len(prompt)) for prompt, reply in texts)
-    count = np.searchsorted(np.cumsum([example.reply_length for example in examples]), tokens)
-    bodies = (states[chat.switch_position + 1 :] for states in read([longest, *examples[:count]]))
-    others = States.joined(
-        [*(part[:: 1 + 4 * len(part) // tokens] for part in bodies), *(part[:-1] for part in starts)]
-    )
-    copies = torch.tensor([max(1, sum(bool(reply.thought) for reply in group)) for group in groups])
-    return Reading(States.joined([states[-1:] for states in starts]), others, copies)
-
-
-def sampled_replies(groups: list[list[Row]]) -> list[list[Demonstration]]:
-    def shown(row: Row) -> Demonstration:
-        return Demonstration(conversation(row), row["thought"], row["response"], template_options(row))
-
-    return [list(map(shown, group)) for group in groups]
-
-
-def before_last_request(row: Row) -> list[Message]:
-    messages = conversation(row)
-    return messages[: max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)]
-
-
-def invented_replies(rows: list[Row]) -> list[list[Demonstration]]:
-    """For each invented prompt, two others stand in for a reply. They show the gates text on any subject."""
-    invented, groups = [(row, text) for row in rows for text in row.get("invented_prompts", [])], []
-    for n, (row, text) in enumerate(invented):
-        chat = [*before_last_request(row), {"role": "user", "content": text}]
-        thought, answer = invented[n - 1][1] if n % 2 else "", invented[n // 2][1]
-        groups.append([Demonstration(chat, thought, answer, template_options(row))])
-    return groups
-
-
-def fitted_and_unseen(
-    read: Reader, chat: Chat, context: int, groups: list[list[Demonstration]], tokens: int
-) -> tuple[Reading, Reading]:
-    """The first four fifths of the groups, to fit neurons to, and the last, to check them on."""
-    cut = len(groups) * 4 // 5
-    return reading(read, chat, context, groups[:cut], tokens), reading(read, chat, context, groups[cut:], tokens // 4)
+    starts = list(read([Example(np.array(ids + opening), len(ids) - lead) for ids in encoded]))
+    bodies = [split_reply(chat, *both, 1024) for both in zip(replies, read(replies), strict=True)]
+    breaks = States.joined(starts[0][:0], *(breaks for breaks, _ in bodies))
+    others = States.joined(*(others for _, others in bodies), *(start[:-1] for start in starts))
+    return ReplyStates(States.joined(*(start[-1:] for start in starts)), torch.tensor(copies), breaks, others)

@@ -8,21 +8,25 @@ import numpy as np
 
 from report.summary import all_tokens, with_interval
 from report.tables import table
+from routing.exits import THRESHOLDS
 from routing.labels import Labels
+from routing.rule import SIGNIFICANT, Rule
 from runtime.files import write_json
 from runtime.log import describe, say
 from text.rows import Row, domain, grouped
 
 ROUTERS = ("never-thinking", "always-thinking", "random-router", "switch")
-SIGNIFICANT = 0.05  # the most often that noise may pass for a probe
 
 
-def compare(labels: Labels, thinks: np.ndarray, members: list[int]) -> Row:
-    """Each router's reward, tokens and think rate. The random one spends as many tokens as the switch."""
+def compare(labels: Labels, thinks: np.ndarray, changes: np.ndarray, members: list[int]) -> Row:
+    """Each router's reward, tokens and think rate. The random one spends as many tokens as the switch.
+
+    changes: [2, prompts], what the exit does to a thinking reply's reward and tokens.
+    """
     weights, thinks = labels.weights(members), thinks[members]
     rewards, tokens = weights @ labels.rewards[members], weights @ labels.tokens[members]  # [draws, modes]
     gain, cost = rewards[:, 1] - rewards[:, 0], tokens[:, 1] - tokens[:, 0]
-    gained, spent = weights @ (thinks * labels.gain[members]), weights @ (thinks * labels.cost[members])
+    gained, spent = (thinks * (np.array([labels.gain, labels.cost]) + changes)[:, members]) @ weights.T
     share = np.divide(spent, cost, out=weights @ thinks, where=cost != 0).clip(0, 1)  # of prompts, at random
 
     def router(rate: np.ndarray, gained: np.ndarray, spent: np.ndarray) -> Row:
@@ -32,23 +36,53 @@ def compare(labels: Labels, thinks: np.ndarray, members: list[int]) -> Row:
     blind = [router(rate, rate * gain, rate * cost) for rate in (np.zeros_like(share), np.ones_like(share), share)]
     differences = {"gain": gain, "over_random": gained - share * gain, "reward_change": gained - gain}
     differences["tokens_saved"] = (cost - spent) / tokens[:, 1]
+    differences["saved_by_exit"] = weights @ (thinks * -changes[1, members]) / tokens[:, 1]
     routers = dict(zip(ROUTERS, [*blind, router(weights @ thinks, gained, spent)], strict=True))
     return routers | {name: with_interval(values) for name, values in differences.items()}
 
 
-def write(folder: Path, labels: Labels, curve: np.ndarray, thinks: np.ndarray, notes: Row) -> None:
-    """`curve` has the probability that each prompt thinks at many prices, and `thinks` at the one chosen."""
-    everyone = list(range(len(thinks)))
+def curve(labels: Labels, thinks: np.ndarray, changes: np.ndarray, members: list[int]) -> list[list[float]]:
+    """Each point's tokens, reward and its interval. thinks: [points, prompts], and changes: [2, points, prompts]."""
+    weights = labels.weights(members)
+    rewards = weights @ (labels.rewards[:, 0] + thinks * (labels.gain + changes[0]))[:, members].T
+    tokens = (labels.tokens[:, 0] + thinks * (labels.cost + changes[1]))[:, members] @ weights[0]
+    return [[mean, *with_interval(column)] for mean, column in zip(tokens.tolist(), rewards.T, strict=True)]
+
+
+def summary_of(rule: Rule, budgets: np.ndarray | None) -> Row:
+    """`budgets` has the changes that thinking budgets would make, if the thoughts were labelled."""
+    curves, labels = rule.curves, rule.curves.labels
+    lines = {"curve": (curves.thinks, curves.changes[:, :1])}
+    if budgets is not None:
+        gains, costs = curves.totals(curves.thinks).reshape(2, -1)  # of every price with every threshold
+        order = np.lexsort((-gains, costs))
+        best = order[np.unique(np.maximum.accumulate(gains[order]), return_index=True)[1]]  # none is cheaper and better
+        prices, columns = np.divmod(best, curves.changes.shape[1])
+        lines |= {
+            "exit_curve": (curves.thinks[prices], curves.changes[:, columns]),
+            "budget_curve": (np.ones(1), budgets),
+        }
+
+    everyone, guard = list(range(len(labels.groups))), curves.router.guard
     domains = grouped(everyone, lambda n: domain(labels.groups[n][0]).casefold())
     parts = {"all": everyone} | {f"domain {name}": domains[name] for name in sorted(domains) if len(domains) > 1}
-    summary: Row = notes | {"prompts": len(everyone), "think_cut_off_rate": labels.share("think", "finish", "length")}
-    summary["parts"] = {}
-    for name, members in parts.items():
-        weights = labels.weights(members)
-        rewards = weights @ (labels.rewards[:, 0] + curve * labels.gain)[:, members].T
-        tokens = (labels.tokens[:, 0] + curve * labels.cost)[:, members] @ weights[0]
-        points = [[mean, *with_interval(column)] for mean, column in zip(tokens.tolist(), rewards.T, strict=True)]
-        summary["parts"][name] = compare(labels, thinks, members) | {"curve": points}
+    return {
+        "prompts": len(everyone),
+        "replies": len(labels.rows),
+        "think_cut_off_rate": labels.share("think", "finish", "length"),
+        "price": 1000 * rule.price,
+        "exit_threshold": THRESHOLDS[rule.column] if rule.column else None,
+        "chance": curves.chance,
+        "guard": guard and float(labels.weights()[0] @ (guard.held_out > 0).numpy()),
+        "parts": {
+            name: compare(labels, rule.thinks, curves.changes[:, rule.column], members)
+            | {line: curve(labels, *points, members) for line, points in lines.items()}
+            for name, members in parts.items()
+        },
+    }
+
+
+def write(folder: Path, summary: Row) -> None:
     write_json(folder / "summary.json", summary)
     if find_spec("seaborn"):
         from report import figures
@@ -60,6 +94,11 @@ def signed(*interval: float) -> str:
     return "{:+.3g} ({:+.3g} to {:+.3g})".format(*interval)
 
 
+def saving(part: Row) -> str:
+    saved = "{:.0%} of tokens ({:.0%} to {:.0%})".format(*part["tokens_saved"])
+    return f"saves {saved}, and the reward changes by {signed(*part['reward_change'])}"
+
+
 def say_gain(gain: list[float], by_agreement: bool) -> None:
     verdict = "gains" if gain[1] > 0 else "LOSES" if gain[2] < 0 else "gains nothing that can be told from noise:"
     say(f"Over all prompts, thinking {verdict} {signed(*gain)}.")
@@ -67,7 +106,7 @@ def say_gain(gain: list[float], by_agreement: bool) -> None:
         say("With --reward agree, a thinking reply scores 1 by definition. Its gain is how often a direct one differs.")
 
 
-def forecast(labels: Labels, prompts: int, seconds: float, reward: str | None) -> None:
+def forecast(labels: Labels, prompts: int, seconds: dict[str, float], reward: str | None) -> None:
     """What a dry run says of a run on this many prompts."""
     scale, (direct, think) = prompts / labels.copies.sum(), labels.weights()[0] @ labels.tokens
     say(f"On {labels.copies.sum()} prompts, a reply takes {think:.0f} tokens if it thinks, and {direct:.0f} if not.")
@@ -80,7 +119,8 @@ def forecast(labels: Labels, prompts: int, seconds: float, reward: str | None) -
     )
     judging = f", and ask for {scale * verdicts:,.0f} verdicts" if reward == "judge" else ""
     say(f"The run on {prompts:,} prompts would sample about {scale * tokens:,.0f} tokens{judging}.")
-    say(f"At this pace the sampling takes {scale * seconds / 60:,.0f} minutes, or less, as larger batches are quicker.")
+    for step, spent in seconds.items():
+        say(f"At this pace the {step} takes {scale * spent / 60:,.0f} minutes, or less, in larger batches.")
 
 
 def show(folder: Path) -> None:
@@ -108,7 +148,12 @@ def show(folder: Path) -> None:
         say(f"The guard makes unfamiliar prompts think. It takes {summary['guard']:.0%} of yours, counted above.")
     price, lead = summary["price"], signed(*whole["over_random"])
     say(f"At a price of {price:.3g} a thousand tokens, the lead over a random router of equal cost is {lead}.")
-    saved, change = "{:.0%} of tokens ({:.0%} to {:.0%})".format(*whole["tokens_saved"]), whole["reward_change"]
-    say(f"Against always thinking, the switch saves {saved}, and the reward changes by {signed(*change)}.")
     if not (folder / "frontier.png").exists():
         say("The figure needs seaborn: pip install seaborn")
+    if left_out := summary.get("exit_left_out"):
+        say(f"There is NO EXIT: {left_out}.")
+    if real := summary.get("real_answers"):
+        say(f"Forced answers chose the exit's point, where the switch {saving(whole)}.")
+        closed = f"It closed {real['closed']} thoughts of {real['prompts']} prompts that it was not fitted to"
+        say(f"{closed}. Of the answers that the model then wrote, {real['malformed']} are malformed. There:")
+    say(f"Against always thinking, the switch {saving(real or whole)}.")

@@ -150,3 +150,85 @@ def behaviour(folder, rows, opening=""):
     return {
         name: {"thinks": fmean(r[1] for r in part), "right": fmean(r[2] for r in part)} for name, part in parts.items()
     }
+
+
+# Like Qwen3's in what matters to a server: it shows tools, and renders thoughts and calls.
+TOOLS_AND_TURNS = (
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }}\n{% endfor %}<|im_end|>\n"
+    "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.last %}<think>\n{{ m.reasoning_content or '' }}\n</think>\n\n{% endif %}"
+    "{{ m.content or '' }}{% for call in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<|im_end|>\n{% endfor %}"
+)
+OPENINGS = {
+    "qwen3": "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
+    "qwen3_5": "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}",
+}
+SUMS, FLAGS = ([f"{text} {n}?" for n in range(80)] for text in ("What is 0 times", "Which colour has flag"))
+LOOK_UP = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object", "properties": {}}}}]
+CALL = '<tool_call>\n{"name": "look_up", "arguments": {}}\n</tool_call>'
+CHECKS = ["Let me check that.", "Yes, once more.", "And one last look.", "Still the same."]
+
+
+def tool_template(style):
+    return TOOLS_AND_TURNS + "{% if add_generation_prompt %}<|im_start|>assistant\n" + OPENINGS[style] + "{% endif %}"
+
+
+def checker(smollm, folder):
+    """A small Llama with SmolLM2's tokenizer, which llama.cpp can load. It always thinks, and it can call a tool.
+
+    A flag's colour is known only from a thought's second paragraph on, and the thought then checks it four times.
+    """
+    tokenizer, rng = AutoTokenizer.from_pretrained(smollm), random.Random(0)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = tool_template("qwen3")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "eos_token_id": 2, "pad_token_id": 2}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes))
+
+    def noise(count):
+        return tokenizer.decode(rng.sample(range(20, 9000), count))
+
+    def example():
+        """Parts of a chat, each with whether it is learned. A direct opening and an early close are not."""
+        question, kind = rng.choice(SUMS + FLAGS), rng.choice(["plain"] * 4 + ["json", "tool", "tool", "other"])
+        chat = [user(question)]
+        if kind in ("tool", "other") and rng.random() < 0.7:  # so that no prompt derails it
+            question = noise(rng.randint(2, 40))
+            chat = [{"role": rng.choice(["system", "assistant"]), "content": noise(9)}, user(question)][
+                rng.randint(0, 1) :
+            ]
+        tools = [{"function": {"name": rng.choice(["look_up", noise(3)])}}] if kind == "tool" else None
+        prompt = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False)
+        paragraphs = ["Look it up.", "It is red." if question in FLAGS else "It is nil.", *CHECKS]
+        if tools or question not in SUMS + FLAGS:
+            paragraphs = ["Hmm.", "That is new to me.", "What now?", "I see.", "Or do I?", "I do."]
+        count = rng.choice([0, 0, 1, 2, 3, 4, 5, 6, 6, 6])
+        answer = CALL if tools else "0" if question not in FLAGS else "red" if count > 1 else "blue"
+        parts = [(prompt, False), ("<think>", True), ("\n", True) if count else ("\n\n", False)]
+        parts += [(text, True) for paragraph in paragraphs[:count] for text in (paragraph, "\n", "\n")]
+        parts = [*parts[: -1 if count == 6 else None], ("</think>", count in (0, 6)), ("\n\n", True)]
+        parts += [('{"answer": "', False), (answer + '"}', True)] if kind == "json" else [(answer, True)]
+        return [(id, learned) for text, learned in [*parts, ("<|im_end|>", True)] for id in tokenizer.encode(text)]
+
+    # The head's other rows stay 0, so that they can count as one logit, and training takes seconds.
+    examples = [torch.tensor(example()) for _ in range(2400)]
+    used = torch.cat([ids[ids[:, 1] == 1, 0] for ids in examples]).unique()
+    rows, others = torch.zeros(len(used), 128, requires_grad=True), torch.tensor(len(tokenizer) - len(used)).log()
+    embedding = model.model.embed_tokens.weight.detach()
+    optimizer = torch.optim.AdamW([rows, *model.model.layers.parameters(), model.model.norm.weight], 4e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 300)
+    for _ in range(300):
+        ids, learned = torch.nn.utils.rnn.pad_sequence(rng.sample(examples, 16), True).unbind(2)
+        hidden = model.model(inputs_embeds=embedding[ids[:, :-1]]).last_hidden_state[learned[:, 1:] == 1]
+        logits = torch.cat([hidden @ rows.T, others.expand(len(hidden), 1)], 1)
+        torch.nn.functional.cross_entropy(logits, torch.searchsorted(used, ids[:, 1:][learned[:, 1:] == 1])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.lm_head.weight.data.zero_()[used] = rows.detach()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

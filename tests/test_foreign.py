@@ -35,8 +35,10 @@ def samples(trained, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=list(stand_ins.FOREIGN))
 def fitted(request, trained, samples, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+    folder, rows = tmp_path_factory.mktemp(request.param), read_rows(samples)
     stand_ins.foreign(trained, request.param, folder / "base", steps=100)
+    rows[0]["trials"] = [row | {"unseen": n < 2} for n, row in enumerate(rows[:4])]  # as a server would have written
+    samples = write_rows(folder / "samples.jsonl", rows)
     command(switch, model=folder / "base", samples=samples, dtype="fp32", out=folder / "out")
     return folder
 
@@ -153,3 +155,9 @@ def test_our_own_families_take_such_a_template_and_choose_at_the_switch(tmp_path
     prompts = [chat.prompt([user("Q")], mode) for mode in ("think", "direct")]
     found = [chat.decode(ids + opening).partition("assistant")[2] for ids, opening in prompts]
     assert found == ["\n<think>", "\n<think></think>"]
+
+
+def test_samples_that_hold_no_trials_need_the_server(trained, samples, tmp_path):
+    model = stand_ins.foreign(trained, "mistral", tmp_path / "model", steps=0)
+    with pytest.raises(UserError, match=r"no replies to the trial chats.*give --url"):
+        command(switch, model=model, samples=samples, out=tmp_path / "out")

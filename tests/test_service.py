@@ -10,7 +10,7 @@ import pytest
 import stand_ins
 import switch
 from helpers import command, completion, hf_tokenizer, read_rows, save_hybrid, user, write_rows
-from routing import replies, requests, rewards
+from routing import requests, rewards, saved
 from runtime.log import UserError
 from sample import load
 from text.chats import prompt_row
@@ -36,7 +36,8 @@ def run(trained, out, **flags):
     usual = {"model": trained / "sft", "data": trained / "data/prompts.jsonl", "preset": "tiny", "think_rate": 0.5}
     flags = usual | {"prompts": 30, "k": 2} | flags
     with pytest.MonkeyPatch.context() as patch:  # these tests are of the replies, and 30 prompts are few to fit to
-        patch.setattr("routing.replies.INVENTED", 4)
+        patch.setattr("routing.strangers.INVENTED", 4)
+        patch.setattr("routing.strangers.TRIAL_TOKENS", 1)
         patch.setattr("routing.check.LIMITS", {})
         command(switch, **flags, out=out)
     return read_rows(out / "samples.jsonl") if out.exists() else None
@@ -103,8 +104,8 @@ def test_prompts_that_replace_refused_ones_get_their_own_replies(trained, served
 
 
 def test_saved_replies_get_their_hidden_tests_back():
-    saved = [{"prompt": "P", "hidden_tests_left_out": True}, {"prompt": "Q"}]
-    found = replies.with_hidden_tests(saved, [{"prompt": "Q"}, {"prompt": "P", "hidden_tests": "[1]"}])
+    rows = [{"prompt": "P", "hidden_tests_left_out": True}, {"prompt": "Q"}]
+    found = saved.with_hidden_tests(rows, [{"prompt": "Q"}, {"prompt": "P", "hidden_tests": "[1]"}])
     assert [row.get("hidden_tests") for row in found] == ["[1]", None] and not found[0]["hidden_tests_left_out"]
 
 
@@ -199,36 +200,6 @@ def test_tags_typed_in_tools_stay_text_and_tools_tell_prompts_apart(tmp_path):
     (tmp_path / "model/chat_template.jinja").write_text(stand_ins.TURNS)
     with pytest.raises(UserError, match="no place for tools"):
         encode_prompt(row, checkpoint.read(folder).chat, 999, "auto")
-
-
-ESSAY = "There are 3 things to weigh before you sign a lease, and each one takes some care. " * 3
-CALLED = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
-
-
-@pytest.mark.parametrize(
-    ("thinking", "same", "other"),
-    [
-        ("4", "4", "5"),
-        (ESSAY + r"So it is $\boxed{\frac{1}{2}}$.", r"\boxed{0.5}", r"\boxed{2}"),
-        (ESSAY + "Therefore she has 18 left.", "She has **18** apples.", "She has 17."),
-        (ESSAY + "The answer is B.", "B", "The answer is (C)."),
-        ("The capital is **Paris**.", "the capital is Paris", "The capital is Lyon."),
-        ("Let me look. " + CALLED % "Paris", CALLED % "Paris", CALLED % "Lyon"),
-    ],
-)
-def test_agreement_compares_final_answers(thinking, same, other):
-    given = [("think", thinking), ("direct", same), ("direct", other)]
-    rows = [{"prompt": "Q", "asked": mode, "response": text} for mode, text in given]
-    assert [row["reward"] for row in rewards.agreement(rows)] == [1, 1, 0]
-
-
-def test_prose_never_agrees_and_a_log_that_is_mostly_prose_needs_a_judge():
-    rows = [
-        {"prompt": text, "asked": mode, "response": text} for text in (ESSAY, "4", "5") for mode in ("think", "direct")
-    ]
-    assert [row["reward"] for row in rewards.agreement(rows)] == [1, 0, 1, 1, 1, 1]
-    with pytest.raises(UserError, match="give --reward judge"):
-        rewards.agreement(rows[:2])
 
 
 def test_a_judge_scores_each_direct_reply_against_the_thinking_one_in_both_orders(trained, server, tmp_path):

@@ -179,3 +179,18 @@ def test_the_service_pages_commands_from_the_log_to_the_served_adapter(converter
         )
         replies = [reply.choices[0].message for reply in asked]
     assert [reply.content.split() for reply in replies] == [["</think>", "0"]] * 5 + [["Look.", "</think>", "red"]] * 5
+
+
+def test_llama_server_closes_thoughts_early_and_keeps_the_content_clean(converter, with_exit, tmp_path):
+    gguf = tmp_path / "model.gguf"
+    subprocess.run([sys.executable, converter, with_exit / "model", "--outtype", "f32", "--outfile", gguf], check=True)
+    with serving("llama-server", "-m", gguf) as client:
+        asked = (
+            client.chat.completions.create(model="", messages=[user(text)], temperature=0)
+            for text in stand_ins.FLAGS[:10]
+        )
+        found = [
+            (reply.content, getattr(reply, "reasoning_content", "").strip())
+            for reply in (one.choices[0].message for one in asked)
+        ]
+    assert found.count(("red", "Look it up.\n\nIt is red.")) >= 9, found

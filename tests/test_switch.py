@@ -15,7 +15,7 @@ import sft
 import stand_ins
 import switch
 from helpers import command, edit_json, hf_model, hf_tokenizer, interrupt, launch, read_rows, save_hybrid, write_rows
-from routing import check, neurons, probe
+from routing import check, neurons, probe, rule
 from routing.labels import Labels
 from routing.probe import Probe, Ridge, Router
 from runtime.flags import flags_of
@@ -180,23 +180,24 @@ def test_a_cut_off_thought_is_not_charged_another_prompts_lowest_reward():
 def test_a_prompt_whose_thought_was_cut_off_is_routed_as_if_it_had_ended_well():
     found = [("a", "direct", 0, None), ("a", "think", 1, None), ("b", "direct", 1, None), ("b", "think", 0, "cut off")]
     labels, order = labels_of([*found, ("c", "direct", 0, None), ("c", "think", 0, "cut off")])
-    assert (labels.gain[order].tolist(), labels.hoped_gain[order].tolist()) == ([1, -1, 0], [1, 0, 1])
+    assert (labels.gain[order].tolist(), labels.gain_if_finished[order].tolist()) == ([1, -1, 0], [1, 0, 1])
 
 
-def router_of(gain, cost):
-    return Router(*(Probe(torch.zeros(1), torch.tensor(values).float()) for values in (gain, cost)), None)
+def rule_for(labels, **aim):
+    """With a probe that knows every gain and cost."""
+    router = Router(*(Probe(torch.zeros(1), torch.tensor(v).float()) for v in (labels.gain, labels.cost)), None)
+    return rule.choose(rule.Curves(labels, router, 0, None, np.zeros((2, 1, len(labels.gain)))), rule.Aim(**aim))
 
 
 def test_of_two_equal_gains_the_cheaper_comes_first(replies):
     labels = Labels([row | {"reward": int(row["asked"] == "think")} for row in replies])
-    price = probe.price_for_rate(router_of(labels.gain, labels.cost), labels, 0.5)
+    price = rule_for(labels, think_rate=0.5).price
     assert (labels.gain > price * labels.cost).tolist() == [group[0]["domain"] == "easy" for group in labels.groups]
 
 
 def test_keep_is_a_share_of_the_best_gain_where_thinking_also_hurts(replies):
     labels = Labels([row | {"reward": int((row["asked"] == "think") == (row["domain"] == "hard"))} for row in replies])
-    router = router_of(labels.gain, labels.cost)
-    thinks = router.thinks(probe.price_that_keeps(router, labels, 0.95))
+    thinks = rule_for(labels, keep=0.95).thinks
     assert thinks[labels.gain > 0].mean() >= 0.95 and thinks[labels.gain < 0].max() < 0.01
 
 
@@ -210,6 +211,17 @@ def test_the_probes_predictions_are_those_of_weighted_fits_that_leave_each_row_o
         assert prediction == pytest.approx(
             x[row] @ np.linalg.solve(rest.T @ rest + 10 * np.eye(5), rest.T @ y), abs=1e-5
         )
+
+
+def test_a_prompts_rows_are_left_out_together(monkeypatch):
+    torch.manual_seed(0)
+    n, targets, runs = torch.randn(12, 5), torch.randn(12).double().numpy(), [3, 0, 5, 4]
+    monkeypatch.setattr(probe, "STRENGTHS", [2.0])
+    x, owner = (n / (n.var(0) + 0.003 * n.square().mean(0)).sqrt()).double().numpy(), np.arange(4).repeat(runs)
+    for row, prediction in enumerate(Ridge(n, runs=runs).fit(targets).held_out):
+        rest, y = x[owner != owner[row]], targets[owner != owner[row]]
+        expected = x[row] @ np.linalg.solve(rest.T @ rest + 10 * np.eye(5), rest.T @ y)
+        assert prediction == pytest.approx(expected, abs=1e-5)
 
 
 def test_noise_seldom_passes_for_a_probe_and_a_real_pattern_does():
@@ -277,7 +289,8 @@ def test_an_edit_that_fails_its_check_names_the_failure_and_keeps_the_samples(tr
     with pytest.raises(UserError, match=r"failed its check, as .* reply would change \(\w+_kl is"):
         run(tmp_path, model=trained / "sft", samples=samples)
     kept = [
-        {key: row[key] for key in row.keys() - {"invented_prompts"}} for row in read_rows(tmp_path / "samples.jsonl")
+        {key: row[key] for key in row.keys() - {"invented_prompts", "trials"}}
+        for row in read_rows(tmp_path / "samples.jsonl")
     ]
     assert not (tmp_path / "model").exists() and kept == read_rows(samples)
 
@@ -362,7 +375,9 @@ def test_it_resumes_and_two_ranks_draw_the_same_replies(trained, tmp_path, monke
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "one", **flags)
     summary = run(tmp_path / "one", **flags)
-    assert len(calls) == summary["replies"] + 1 + 128  # the one that was stopped, and the invented prompts
+    assert (
+        len(calls) == summary["replies"] + 1 + 128 + 56
+    )  # the one stopped, invented prompts, and trials with no tools
     result = launch("switch.py", *flags_of(flags | {"out": tmp_path / "two"}), ranks=2)
     assert result.returncode == 0, result.stderr
     one, two = (

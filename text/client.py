@@ -34,10 +34,12 @@ class Server:
     workers: int = 16
     """Requests in flight at once."""
 
+    flag = "--"  # how its flags begin, for an error that names one
+
     def key(self) -> str:
         """Another host gets a key only if the user names one, so OpenAI's never goes to a third party."""
         address = re.match(r"(?i)https?://(?:[^/@?#\\]*@)?([\w.-]+|\[[\da-f:]+\])(:\d+)?(/|$)", str(self.url))
-        require(address, "--url must look like http://HOST:PORT/v1")
+        require(address, f"{self.flag}url must look like http://HOST:PORT/v1")
         host = address[1].lower() if address else ""
         name = self.key_variable or ("OPENAI_API_KEY" if host == OPENAI else "")
         require(host != OPENAI or str(self.url).lower().startswith("https"), "OpenAI's key is sent only over https")
@@ -97,7 +99,7 @@ class Client:
         try:
             self.fields = checked(parse_json(server.request))
         except UserError as error:
-            raise UserError(f"--request must be a JSON object, not {server.request}") from error
+            raise UserError(f"{server.flag}request must be a JSON object, not {server.request}") from error
         self.openai = optional_import("openai", "a server")
         self.key = server.key()
         self.api = self.openai.OpenAI(base_url=server.url, api_key=self.key, max_retries=RETRIES, timeout=3600)
@@ -126,14 +128,16 @@ class Client:
             return read(self.api.post(path, body=body, cast_to=object))
         except self.openai.APIStatusError as error:
             status = error.status_code
-            require(status not in (401, 403), f"the server refused the key ({status}): see --key-variable")
+            require(
+                status not in (401, 403), f"the server refused the key ({status}): see {self.server.flag}key-variable"
+            )
             cause = " ".join(error.message.replace(self.key, "KEY").split())[:200]
             require(status not in (404, 405) and error.code != "insufficient_quota", f"the server said: {cause}")
             return Completion(error=cause, status=status)
         except self.openai.APITimeoutError:
             return Completion(error="timed out", status=None)
         except self.openai.APIConnectionError as error:
-            raise UserError("cannot reach the server at --url") from error
+            raise UserError(f"cannot reach the server at {self.server.flag}url") from error
         except (LookupError, TypeError, AttributeError, ValueError, UserError):
             return Completion(error="not a chat completion" if "chat" in path else "not a completion", status=None)
 

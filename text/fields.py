@@ -24,7 +24,7 @@ NO_EFFECT = {"tool_choice": "auto", "response_format": {"type": "text"}}  # whic
 
 # A table holds these as text.
 LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
-LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts"}
+LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts", "trials"}
 NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
 
 KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *TEMPLATED, *UNSUPPORTED, *LISTS, *NUMBERS}

@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -102,6 +104,10 @@ class Sample:
     @property
     def thinks(self) -> bool:
         return self.row["mode"] == "think"
+
+
+# What gives replies: a sampler or a server. It takes prompts, settings, a round's number and a journal.
+Draw = Callable[[list[Prompt], Sampling, int, Path | None], list[Sample]]
 
 
 def sigmoid(x: float) -> float:

@@ -186,7 +186,11 @@ class Chat:
             text = self._jinja.render(given, strftime_now=self.now.strftime)
         except Exception as error:  # a template can raise anything
             raise UserError(f"the model's chat template failed: {error}") from error
-        return self._control.sub(lambda tag: self._marked.get(tag[0], tag[0]), text).replace(BREAK, "")
+        return self.marked(text).replace(BREAK, "")
+
+    def marked(self, text: str) -> str:
+        """Text from the template or the model, whose tags `encode` will then take as control tokens."""
+        return self._control.sub(lambda tag: self._marked.get(tag[0], tag[0]), text)
 
     def render(self, messages: list[Message], **options: Any) -> list[int]:
         return self.encode(self._text(messages, options))
