@@ -4,8 +4,14 @@ import runpy
 import sys
 from pathlib import Path
 
-SCRIPTS = ("prepare", "sft", "dpo_tr", "grpo", "switch", "sample", "reward", "eval", "merge", "plot", "study", "bench")
-COMMANDS = {name: name for name in SCRIPTS} | {"experiment": "recipes.experiment"}
+ROOT = Path(__file__).parent
+# A command is a script that ends by running its Config, here or one folder down. So a fork's own is one too.
+SCRIPTS = (file for pattern in ("[a-z]*.py", "[a-z]*/*.py") for file in sorted(ROOT.glob(pattern)))
+COMMANDS = {
+    file.stem: ".".join(file.relative_to(ROOT).with_suffix("").parts)
+    for file in SCRIPTS
+    if file.read_bytes().rstrip().endswith(b"flags.run(main, Config)")
+}
 
 
 def main() -> None:
@@ -15,7 +21,7 @@ def main() -> None:
         return print(usage)
     if command not in COMMANDS:
         sys.exit(f"error: no command {command}; {usage}")
-    sys.path[0], sys.argv[1:] = str(Path(__file__).parent), flags  # the scripts import one another by bare name
+    sys.path[0], sys.argv[1:] = str(ROOT), flags  # the scripts import one another by bare name
     runpy.run_module(COMMANDS[command], run_name="__main__", alter_sys=True)
 
 

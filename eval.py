@@ -12,21 +12,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from graders import functions, gradable, ifeval
+from graders import gradable, ifeval, is_function
 from report.frontier import FRONTIER_FIELDS, frontier
 from report.judging import Judge, probe, reward_judge, server_judge
+from report.matching import join
 from report.summary import summarise
 from reward import identify_reward, load_reward, score
 from runtime import flags, ranks
 from runtime.files import digest, write_json
 from runtime.log import describe, require, say
-from runtime.outputs import Output
+from runtime.outputs import Output, Place, Rules
 from runtime.settings import Mode, Preset, Reporting, Sampling
 from sample import Sampler, sample, with_dial
-from text import replies
 from text.client import Server
 from text.dial import Dial
 from text.prompts import encode_prompts, in_both_modes
+from text.replies import reply_fields
 from text.rows import Row, read_rows, without_hidden_tests, write_rows
 from weights import checkpoint
 
@@ -67,8 +68,6 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
         require(not (self.frontier and chosen), "--frontier covers every think rate, so it takes no mode or dial")
         require(not (self.responses and self.dialled), "existing --responses cannot be dialled")
         require(self.judge or self.task != "judge", "--task judge needs --judge")
-        if self.task == "judge" and self.url:
-            self.key()  # so that train.sh finds a missing key before it trains
         require(self.url or not self.judge_prompt, "--judge-prompt is for a judge behind --url")
 
     @property
@@ -81,7 +80,7 @@ class Config(Preset, Reporting, Server, Dial, Sampling):
 
 def generate(prompts: list[Row], config: Config, output: Output) -> list[list[Row]]:
     """Each prompt's replies."""
-    source, saved = checkpoint.read(str(config.model), output.began()), output.journal("replies", GRADING)
+    source, saved = checkpoint.read(str(config.model), output.began), output.journal("replies", GRADING)
     switch = source.chat.switch
     encoded = encode_prompts(prompts, source.chat, source.config.context, config.mode, config.data)
     require(switch or not config.frontier, "--frontier needs a hybrid model, and this one's template has no switch")
@@ -96,9 +95,9 @@ def generate(prompts: list[Row], config: Config, output: Output) -> list[list[Ro
 
 def read_baseline(prompts: list[Row], path: str | None) -> list[list[Row]]:
     if path:
-        return replies.join(prompts, [path])[0]
+        return join(prompts, [path])[0]
     texts = [row.get("baseline") for row in prompts]
-    return [[replies.reply_fields({"response": text})] if isinstance(text, str) else [] for text in texts]
+    return [[reply_fields({"response": text})] if isinstance(text, str) else [] for text in texts]
 
 
 def load_judge(config: Config, saved: Path | None) -> Judge:
@@ -148,9 +147,8 @@ def output_of(config: Config) -> Output:
         inputs |= {"task": identify_reward(config.task), "judge": None}
     elif not config.url:
         inputs["judge"] = identify_reward(config.reward)
-    output = Output(config, __file__, inputs, Path(config.out), "eval", ["rows.jsonl", "summary.json"])
-    output.mendable, output.repeats = GRADING, functions.is_function(config.reward)
-    return output
+    rules = Rules(["rows.jsonl", "summary.json"], GRADING, repeats=is_function(config.reward))
+    return Output(config, __file__, inputs, Place.within(Path(config.out), "eval"), rules)
 
 
 @ranks.joined()
@@ -159,11 +157,11 @@ def main(config: Config) -> None:
     output = ranks.once(lambda: output_of(config))
     if output.says_finished():
         return ranks.once(lambda: show(config.out))
-    saved = None if output.repeats else output.journal("rewards")
+    saved = None if output.rules.repeats else output.journal("rewards")
     notes: Row = {"task": config.task}
     answers: list[list[Row]] = []
     if config.responses:
-        answers, strays = replies.join(prompts, config.responses)
+        answers, strays = join(prompts, config.responses)
         require(any(answers), f"none of the replies is to a prompt in {config.data}")
         forced = all(row.get(name) is not None for group in answers for row in group for name in FRONTIER_FIELDS)
         require(forced or not config.frontier, "--frontier needs --model, or the replies of an earlier --frontier")
@@ -180,7 +178,7 @@ def main(config: Config) -> None:
         if config.url and not config.responses:
             ranks.once(lambda: probe(str(config.judge), config, config.judge_prompt))
     else:
-        reward = load_reward(config.task, config.dtype, output.began())
+        reward = load_reward(config.task, config.dtype, output.began)
 
     with output.claimed():
         answers = answers or generate(prompts, config, output)

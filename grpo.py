@@ -9,20 +9,23 @@ trains, so there is no old policy to keep, and neither method has a reference.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
-from statistics import mean, pstdev
+from statistics import fmean, mean, pstdev
 
 import torch
 
 from model import LanguageModel
 from ops.packing import Example
+from reward import score
 from runtime import flags, ranks
+from runtime.device import now
 from runtime.log import require
-from text.prompts import Sample
+from sample import sample
+from text.prompts import Sample, in_both_modes
 from text.replies import penalised, tied
 from training import sharding
 from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
-from training.rounds import Rounds
+from training.progress import training
+from training.rounds import Rounds, read_task
 from training.settings import Online
 from training.sharding import backward, step
 
@@ -43,6 +46,8 @@ class Config(Online):
     """A file with fewer prompts than the run needs is shuffled and used again."""
     clip: float = 1.0
     """Largest gradient norm."""
+
+    table = "grpo"  # of a preset, which a copy of this file reads too
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,42 +87,51 @@ def losses(policy: LanguageModel, groups: list[Group], config: Config, switch_pl
         yield {"loss": -gains.sum() * batch.weight / len(replies)}
 
 
+def thinking_rewards(rounds: Rounds, config: Config) -> dict[tuple[int, ...], float]:
+    """AdaptThink's baseline: the starting model's mean reward when it thinks, by the ids of each prompt to be used."""
+    assert rounds.chat.switch
+    half, (replies, rewards) = config.k // 2, rounds.run.journals(0)
+    used = {tuple(p.ids): p for round in range(1, config.rounds + 1) for p in rounds.prompts_for(round)}
+    thinking = [p for p in in_both_modes(list(used.values()), rounds.chat.switch, half) if p.mode == "think"]
+    rows = [reply.row for reply in sample(rounds.sampler, thinking, config.sampling(half), 0, replies)]
+    rows = score(rounds.reward, rows, half, rewards)
+    return {ids: fmean(penalised(rows[n * half : (n + 1) * half])) for n, ids in enumerate(used)}
+
+
 def train(rounds: Rounds, config: Config) -> None:
-    policy = sharding.load_policy(rounds.load(), rounds.run.dtype, config)
+    policy = sharding.load_policy(rounds.source, rounds.run.dtype, config)
     optimizer = sharding.adamw(policy, config.lr)
 
-    with rounds.run.training(rounds.source, policy, optimizer):
-        baselines = rounds.thinking_rewards() if config.balanced else {}
-        for round in rounds.remaining():
-            # Copy the policy into the sampler, sample k replies to each prompt, and reward their answers.
-            rounds.begin(round, policy)
-            scored = rounds.scored_replies(round)
-            rounds.require_both_modes(scored)
-            rounds.save_replies(round, scored)
+    with training(rounds.run, rounds.source, policy, optimizer) as state:
+        began, baselines = now(), thinking_rewards(rounds, config) if config.balanced else {}
+        count = config.k * config.prompts_per_round + config.k // 2 * len(baselines)
+        first = {"replies": count, "baseline_seconds": now() - began} if baselines else {}  # round 1 counts its cost
+        for round in rounds.remaining(state):
+            # Sample k replies to each prompt from the policy as it is now, and reward their answers.
+            scored = round.scored_replies(config.balanced)
+            round.save_replies(scored)
 
             # Give each reply its advantage.
-            prompts = zip(scored, rounds.prompts_for(round), strict=True)
+            prompts = zip(scored, rounds.prompts_for(round.number), strict=True)
             groups = [group_of(replies, baselines.get(tuple(prompt.ids)), config) for replies, prompt in prompts]
 
             # Make one update.
-            for some in rounds.updates(groups, len(groups)):
+            for some in round.updates(groups, len(groups)):
                 shares = []
                 for terms in losses(policy, some, config, rounds.chat.switch_position):
                     backward(terms["loss"])
                     shares.append(detached(terms))
-                rounds.end_update(round, totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
+                round.log_update(totals(shares) | {"grad_norm": step(policy, optimizer, config.clip)})
 
-            rounds.end(round, scored, [example for group in groups for example in group.examples], {})
-        rounds.finish(policy)
+            trained = [example for group in groups for example in group.examples]
+            round.log(scored, trained, first if round.number == 1 else {})
 
 
 @ranks.joined()
 def main(config: Config) -> None:
-    if flags.lacks_preset_data(config):
-        import_module("prepare").for_preset(config.preset, config.seed)
-    rounds = Rounds(config, __file__, "adaptthink" if config.balanced else "grpo")
-    if not rounds.run.says_finished():
-        train(rounds, config)
+    task = read_task(config, __file__, "adaptthink" if config.balanced else "grpo")
+    if not task.run.says_finished():
+        train(Rounds(task, config), config)
 
 
 if __name__ == "__main__":

@@ -13,16 +13,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from merging import hc_smoe
+from merging.methods import Source, check_alike, linear, ties
 from runtime import flags
 from runtime.files import digest, write_json
 from runtime.log import require, say
-from runtime.outputs import Output, Record
+from runtime.outputs import Output, Place, Record, Rules
 from runtime.settings import Writing
-from weights import checkpoint, export, hc_smoe
+from weights import checkpoint, export
 from weights.architecture import Json
 from weights.card import card
 from weights.checkpoint import INDEX, read_json
-from weights.merging import Source, check_alike, linear, ties
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +75,15 @@ class Merge(Output):
         self.recipe["density"] = config.density if config.base else None
         names = [f"{path.name}/{name}" for name in ("config.json", "model.safetensors", INDEX)]
         contents = {"models": inputs[: len(weights)], "base": inputs[len(weights) :], "data": data}
-        super().__init__(replace(config, weights=weights), __file__, contents, path.parent, path.name, names)
+        super().__init__(
+            replace(config, weights=weights), __file__, contents, Place.within(path.parent, path.name), Rules(names)
+        )
 
     def read_record(self) -> Record:
         """A merge that was moved, or made before there were records, is known by its recipe."""
-        if self.record_file.exists() or read_json(self.path / "merge.json").get("recipe") != self.recipe:
+        if self.place.record.exists() or read_json(self.path / "merge.json").get("recipe") != self.recipe:
             return super().read_record()
-        return Record(self.identity, self.existing(self.names), complete=True)
+        return Record(self.asked, self.existing(self.rules.names), complete=True)
 
 
 def outline_of(first: Source, models: list[Source]) -> checkpoint.Checkpoint:
@@ -106,15 +109,17 @@ def main(config: Config) -> None:
     if output.says_finished():
         return
     outline = outline_of(first, models)
-    pool = hc_smoe.pool(first.outline, [model.read for model in models], weights, config.data) if config.data else None
+    pool = (
+        hc_smoe.pool(first.outline, [model.tensor for model in models], weights, config.data) if config.data else None
+    )
 
     def merged(name: str) -> Tensor:
         result = torch.empty(outline.weights[name].shape, dtype=outline.weights[name].dtype)
         if pool and (match := hc_smoe.POOLED.fullmatch(name)):
             return result.copy_(pool.merged(match))
-        tensors = [model.read(name) for model in models]
+        tensors = [model.tensor(name) for model in models]
         if base:
-            return ties(tensors, weights, base.read(name), config.density, result)
+            return ties(tensors, weights, base.tensor(name), config.density, result)
         return linear(tensors, weights, result)
 
     with output.claimed(), output.writing() as draft:

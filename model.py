@@ -18,7 +18,7 @@ from ops.logprobs import token_logprobs
 
 # (layer, q, k, v) -> output. q and the output are [tokens, heads, head_dim]; k and v have kv_heads.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-Record = Callable[[Tensor], None]  # is given the load on each block's experts
+LoadHook = Callable[[Tensor], None]  # is given the load on each block's experts
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ class Backbone(nn.Module):
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, record: Record | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, record: LoadHook | None = None) -> Tensor:
         x = self.embed_tokens(tokens).to(self.compute or self.norm.weight.dtype)  # [tokens, hidden_size]
         cos, sin = (part.to(x.dtype) for part in rotation(self.config.rope, self.config.head_dim, positions))
         for block in self.layers:
@@ -252,7 +252,7 @@ class LanguageModel(nn.Module):
         attend: Attend,
         rows: Tensor | None = None,
         targets: Tensor | None = None,
-        record: Record | None = None,
+        record: LoadHook | None = None,
         temperature: float = 1,
     ) -> Tensor:
         """What follows the tokens at `rows` (default: all): logits, or the log-probs of `targets`.

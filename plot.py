@@ -12,10 +12,10 @@ from report.tables import escape
 from runtime import flags
 from runtime.files import digest
 from runtime.log import optional_import, require, say
-from runtime.outputs import Output
+from runtime.outputs import Output, Place, Rules
 from runtime.settings import Reporting
 
-READ = "summary.json", "rows.jsonl", "metrics.jsonl"
+READ = "summary.json", "rows.jsonl", "metrics.jsonl", "updates.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,8 @@ class Config(Reporting):
     """Write tables, figures and report.md. Give at least one kind of input."""
 
     runs: tuple[str, ...] = ()
-    """Training runs, for their curves, and folders that eval.py wrote, for table.md, comparison.md and their figures.
-    Evaluations that differ only in `seedN` are averaged. One from --frontier is a curve in frontier.png."""
+    """Training runs, finished or not, for their curves, and folders that eval.py wrote, for table.md, comparison.md and
+    their figures. Evaluations that differ only in `seedN` are averaged. One from --frontier is in frontier.png."""
     against: str | None = None
     """The row of the comparison that the others' differences are from. Default: the first."""
     benchmarks: tuple[str, ...] = ()
@@ -39,6 +39,10 @@ class Config(Reporting):
     """The folder to write to."""
 
 
+def is_training_run(folder: str) -> bool:
+    return Path(folder, "metrics.jsonl").exists()
+
+
 def output_of(config: Config) -> Output:
     """A folder's last two names are its label, so they count beside its contents."""
     inputs: dict[str, object] = {"gap": [digest(path) for path in config.gap or ()]}
@@ -46,7 +50,8 @@ def output_of(config: Config) -> Output:
         folders = [Path(folder).resolve() for folder in getattr(config, flag)]
         files = [[file for name in READ if (file := folder / name).exists()] for folder in folders]
         inputs[flag] = [(found[0].parent.parts[-2:], *map(digest, found)) for found in files]
-    return Output(config, __file__, inputs, Path(config.out), "plot", ["report.md"])
+    rules = Rules(["report.md"], live=["runs"] if any(map(is_training_run, config.runs)) else [])
+    return Output(config, __file__, inputs, Place.within(Path(config.out), "plot"), rules)
 
 
 def main(config: Config) -> None:
@@ -55,7 +60,7 @@ def main(config: Config) -> None:
     optional_import("seaborn", "plot.py")  # which brings pandas and matplotlib
     from report import pages
 
-    trained = [folder for folder in config.runs if Path(folder, "metrics.jsonl").exists()]
+    trained = list(filter(is_training_run, config.runs))
     evaluated = [folder for folder in config.runs if folder not in trained]
     made = [
         *(pages.of_benchmarks(config.benchmarks, config.out) if config.benchmarks else ()),

@@ -24,7 +24,7 @@ from runtime import flags, ranks
 from runtime.files import digest, files_in
 from runtime.flags import require_positive
 from runtime.log import UserError, is_main, require, say
-from runtime.outputs import Output
+from runtime.outputs import Output, Place, Rules
 from runtime.settings import Precision, Preset, Sampling, Writing
 from text.chats import prompt_row
 from text.overlap import Tests
@@ -131,12 +131,14 @@ def prompt_rows(name: str, problems: list[Problem]) -> list[Row]:
 def from_problems(config: Config, draft: Path) -> Files:
     [name], rng = config.source, random.Random(config.seed)
     if name == "assorted":
-        return {**assorted.read(config.paths, config.prompts_size or 240, config.test_size or 120, rng)}
+        return {**assorted.make_prompts(config.paths, config.prompts_size or 240, config.test_size or 120, rng)}
     if name not in sources.TASKS:
         if name == "mixed":
-            whole = intents.added_to(words.read(config.paths["mawps"], with_svamp=False), config.paths["clinc150"])
+            whole = intents.added_to(
+                words.read_problems(config.paths["mawps"], with_svamp=False), config.paths["clinc150"]
+            )
         elif name == "words":
-            whole = words.read(config.paths[name], config.test_path)
+            whole = words.read_problems(config.paths[name], config.test_path)
         else:
             whole = sources.gsm8k(config.paths[name], config.test_path, rng)
         sft, prompts = whole.sft[: config.sft_size], whole.prompts[: config.prompts_size]
@@ -168,7 +170,7 @@ def from_public(config: Config, draft: Path) -> Files:
         """A benchmark on its own is the test file."""
         named = {name: path for name, path in config.paths.items() if name in benchmarks.HUB}
         place = "test" if len(config.source) == 1 else "benchmarks/{}"
-        rows = {name: benchmarks.read(name, path, config.seed) for name, path in named.items()}
+        rows = {name: benchmarks.read_benchmark(name, path, config.seed) for name, path in named.items()}
         return {place.format(name): in_window(rows[name], config) for name in rows}
 
     cache = Path(config.cache or Path(config.out, "teacher.sqlite"))
@@ -208,7 +210,8 @@ def output_of(config: Config) -> Output:
         inputs["teacher"] = checkpoint.identify(config.teacher)
     if config.tokenizer and config.recipe == "ratio":
         inputs["tokenizer"] = digest(checkpoint.locate(config.tokenizer, ["*.json"]) / "tokenizer.json")
-    return Output(config, __file__, inputs, Path(config.out), "+".join(["prepare", *config.source]), [])
+    place = Place.within(Path(config.out), "+".join(["prepare", *config.source]))
+    return Output(config, __file__, inputs, place, Rules([]))
 
 
 @ranks.joined()

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from graders import GRADERS, default_reward, functions, gradable, grader, part_for, parts
+from graders import GRADERS, default_reward, gradable, grader, is_function, part_for, parts
 from model import Backbone
 from ops.layers import Linear
 from ops.packing import Example, lay_out
@@ -29,9 +29,9 @@ from runtime import flags, journal, ranks
 from runtime.device import compute_dtype, device
 from runtime.files import digest, fingerprint
 from runtime.log import progress, require, say
-from runtime.outputs import file_output
+from runtime.outputs import Output, file_output
 from runtime.settings import Precision, Preset, Reporting
-from text.chats import conversation, tidied
+from text.chats import conversation, ours
 from text.fields import ALIASES, REPLIES
 from text.replies import reply_fields, without_thought
 from text.rows import Row, grouped, read_rows, write_rows
@@ -157,7 +157,7 @@ def mixed_reward(name: str, dtype: str, now: datetime | None) -> Reward:
 
 
 def is_model(name: str) -> bool:
-    if name in GRADERS or functions.is_function(name):
+    if name in GRADERS or is_function(name):
         return False
     kinds = f"{', '.join(GRADERS)}, file.py:function or a model"
     require("/" in name or Path(name).is_dir(), f"no reward {name}: give {kinds}")
@@ -169,7 +169,7 @@ def load_reward(name: str, dtype: str = "auto", now: datetime | None = None) -> 
         return mixed_reward(name, dtype, now)
     if is_model(name):
         return RewardModel(checkpoint.read(name, now), dtype)
-    return rule_reward(name) if name in GRADERS else functions.Function(name)
+    return rule_reward(name) if name in GRADERS else grader("function").Function(name)
 
 
 def identify_reward(name: str) -> str:
@@ -177,7 +177,7 @@ def identify_reward(name: str) -> str:
     *rules, last = parts(name)
     if last in GRADERS:
         return fingerprint(rules, last)
-    return fingerprint(rules, checkpoint.identify(last) if is_model(last) else functions.identify(last))
+    return fingerprint(rules, checkpoint.identify(last) if is_model(last) else grader("function").identify(last))
 
 
 def score(reward: Reward, rows: list[Row], k: int = 1, saved: Path | None = None) -> list[Row]:
@@ -200,10 +200,16 @@ def score(reward: Reward, rows: list[Row], k: int = 1, saved: Path | None = None
     return [row | result for row, result in zip(unscored, results, strict=True)]
 
 
+def output_of(config: Config, reward: str) -> Output:
+    inputs = {"data": digest(config.data), "reward": identify_reward(reward)}
+    repeats = is_function(reward)  # a function may read anything
+    return file_output(config, __file__, inputs, free_until_complete=["reward"], repeats=repeats)
+
+
 @ranks.joined()
 def main(config: Config) -> None:
     def reply_row(row: Row) -> Row:
-        reply, prompt = reply_fields(tidied(row)), gradable(config.reward, row)
+        reply, prompt = reply_fields(ours(row)), gradable(config.reward, row)
         if isinstance(prompt.get("response"), str):
             return prompt
         unread = {name: value for name, value in prompt.items() if name not in REPLIES}
@@ -211,15 +217,13 @@ def main(config: Config) -> None:
 
     rows = list(read_rows(config.data, reply_row))
     name = config.reward or default_reward(rows)
-    inputs = ranks.once(lambda: {"data": digest(config.data), "reward": identify_reward(name)})
-    output = file_output(config, __file__, inputs)
-    output.repeats, output.mendable = functions.is_function(name), ["reward"]  # a function may read anything
+    output = ranks.once(lambda: output_of(config, name))
     if output.says_finished():
         return
-    reward = load_reward(name, config.dtype, output.began())
+    reward = load_reward(name, config.dtype, output.began)
     with output.claimed():
-        rows = score(reward, rows, saved=None if output.repeats else output.journal("rewards"))
-        output.write(lambda draft: write_rows(draft / output.names[0], rows))
+        rows = score(reward, rows, saved=None if output.rules.repeats else output.journal("rewards"))
+        output.write(lambda draft: write_rows(draft / output.rules.names[0], rows))
     say(f"Wrote {len(rows)} rows to {config.out}\nMean reward {fmean(row['reward'] for row in rows):.4g}")
 
 

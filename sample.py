@@ -28,8 +28,8 @@ from torch import Tensor
 from model import LanguageModel
 from ops.cache import PAGE
 from ops.draw import draw, exact_logits, log_odds_against
-from ops.graphs import Graphs, padded
-from ops.prefill import Entry, Lenders, prefill
+from ops.packing import padded
+from ops.prefill import Entry, Prefixes, prefill
 from runtime import flags, journal, ranks
 from runtime.device import compute_dtype, device
 from runtime.files import digest
@@ -133,6 +133,8 @@ class Engine:
         self.graphs = None
         # Except on Hopper and Blackwell, the experts' grouped products wait for the host, which a graph cannot.
         if self.device.type == "cuda" and (not config.num_experts or torch.cuda.get_device_capability()[0] in (9, 10)):
+            from ops.graphs import Graphs
+
             self.graphs = Graphs(padded(len(limits)), 2 + math.ceil(limits[-1] / PAGE), self.device)
 
     @torch.inference_mode()
@@ -160,13 +162,13 @@ class Engine:
         tokens, room = 0, self.settings.max_batch - len(self.running)
         if not self.waiting or room < max(1, self.settings.max_batch // 8):  # a prefill stalls the batch
             return admitted
-        lenders = Lenders(Entry(sequence.ids[:-1], sequence.pages) for sequence in self.running)
+        prefixes = Prefixes(Entry(sequence.ids[:-1], sequence.pages) for sequence in self.running)
         while self.waiting and tokens < PREFILL_TOKENS and len(admitted) < room:
             sequence, spare = self.waiting[0], len(self.running) + len(admitted)
-            shared, borrowed = lenders.loan(sequence.ids)
+            shared, borrowed = prefixes.shared_with(sequence.ids)
             if not self.cache.grow(sequence.pages, len(sequence.ids), spare, shared):
                 break
-            admitted[self.waiting.popleft()] = lenders.add(Entry(sequence.ids, sequence.pages, borrowed))
+            admitted[self.waiting.popleft()] = prefixes.add(Entry(sequence.ids, sequence.pages, borrowed))
             tokens += admitted[sequence].cost
         return admitted
 
@@ -321,7 +323,7 @@ def main(config: Config) -> None:
     output = ranks.once(lambda: output_of(config)) if config.out else None
     if output and output.says_finished():
         return
-    source = checkpoint.read(config.model, output.began() if output else None)
+    source = checkpoint.read(config.model, output.began if output else None)
     prompts = encode_prompts(rows, source.chat, source.config.context, config.mode, config.data)
     sampler = Sampler(source, config.dtype, config.compile)
     prompts = with_dial(sampler, prompts, config, config)
@@ -332,7 +334,7 @@ def main(config: Config) -> None:
         return
     with output.claimed():
         replies = sample(sampler, prompts, config, saved=output.journal("replies"))
-        output.write(lambda draft: write_rows(draft / output.names[0], (reply.row for reply in replies)))
+        output.write(lambda draft: write_rows(draft / output.rules.names[0], (reply.row for reply in replies)))
     say(f"Wrote {len(replies)} rows to {config.out}")
 
 

@@ -10,7 +10,6 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -29,7 +28,8 @@ from text.rows import read_rows
 from training import sharding, speed
 from training.batches import Terms, detached, micro_batches, reply_logprobs, totals
 from training.corpus import Corpus, tokenize
-from training.run import Run
+from training.progress import training
+from training.run import Run, prepare_if_lacking
 from training.settings import Training
 from training.sharding import backward, step
 from weights import checkpoint, toy
@@ -74,6 +74,8 @@ class Config(Training):
     """Updates between validation losses."""
     seed: int = 0
     """Decides the held-out prompts and the order of examples."""
+
+    table = "sft"  # of a preset, which a copy of this file reads too
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,8 +131,8 @@ def train(source: checkpoint.Checkpoint, corpus: Corpus, run: Run, config: Confi
     model = sharding.load_policy(source, run.dtype, config)
     optimizer = sharding.adamw(model, config.lr)
 
-    with run.training(source, model, optimizer):
-        remaining = range(run.position.get("step", 0) + 1, len(batches) + 1)
+    with training(run, source, model, optimizer) as state:
+        remaining = range(state.position.get("step", 0) + 1, len(batches) + 1)
         for number in progress("sft", len(remaining), "updates", remaining):
             # Sum the gradient over the update's micro-batches.
             examples, began, shares = corpus.examples(batches[number - 1]), now(), []
@@ -150,8 +152,8 @@ def train(source: checkpoint.Checkpoint, corpus: Corpus, run: Run, config: Confi
                     with torch.no_grad():
                         metrics["val_loss"] = totals(list(losses(model, corpus.examples(val_rows), config)))["loss"]
                 say(describe(metrics))
-            run.reached({"step": number}, metrics)
-        run.finish()
+            state.reached({"step": number}, metrics)
+        state.finish()
 
 
 def output_of(config: Config) -> Run:
@@ -163,13 +165,12 @@ def output_of(config: Config) -> Run:
 
 @ranks.joined()
 def main(config: Config) -> None:
-    if flags.lacks_preset_data(config):
-        import_module("prepare").for_preset(config.preset, config.seed)
+    prepare_if_lacking(config)
     run = ranks.once(lambda: output_of(config))
     if run.says_finished():
         return
     is_toy = config.model == "random"
-    base = toy.random_checkpoint(config.seed) if is_toy else checkpoint.read(config.model, run.began())
+    base = toy.random_checkpoint(config.seed) if is_toy else checkpoint.read(config.model, run.began)
     if config.router_aux_loss_coef:
         require(base.config.num_experts, "--router-aux-loss-coef needs a model with experts")
     source, cache = with_switch(base, run.identity["switch"]), Path(config.cache or run.folder / "tokens")

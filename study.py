@@ -9,20 +9,15 @@ and on prompts from outside the training domain.
 
 import json
 import random
-import shlex
-import signal
-import subprocess
-import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import torch
 
 from data.benchmarks import TASKS
 from data.recipes import MODES
 from graders import GRADERS, gradable
 from prepare import WHOLE
+from recipes.pipeline import Pipeline
 from runtime import flags
 from runtime.flags import read_preset, require_positive, runs_folder
 from runtime.log import describe, optional_import, require, say
@@ -64,17 +59,6 @@ class Config:
             require(entry.partition("=")[0] in TASKS, f"--benchmark and --outside take {', '.join(TASKS)}")
 
 
-def launch(script: str, argv: list[str]) -> None:
-    """On every GPU there is. The command saves on a signal, and must not outlive us."""
-    gpus = torch.cuda.device_count() if script not in ("merge", "plot") else 1
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"] if gpus > 1 else []
-    with subprocess.Popen([sys.executable, *torchrun, flags.ROOT / f"{script}.py", *argv]) as process:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: process.terminate())
-    if process.returncode:
-        sys.exit(process.returncode)
-
-
 class Study:
     def __init__(self, config: Config) -> None:
         self.config, self.out = config, Path(config.out or runs_folder(Path(config.preset).stem, config.seed) / "study")
@@ -83,14 +67,8 @@ class Study:
         optional_import("seaborn", "the study's figure")
         require(config.method == "linear" or self.base != "random", "only a linear merge suits the toy model")
         require(config.method != "hc-smoe" or checkpoint.read(self.base).config.num_experts, "hc-smoe needs experts")
+        self.run = Pipeline(config.preset, config.seed).run
         self.tests: dict[str, dict[str, object]] = {}  # by name, the flags for eval.py
-
-    def run(self, script: str, out: Path, **given: object) -> None:
-        shared = {} if script in ("merge", "plot") else {"preset": self.config.preset, "seed": self.config.seed}
-        settings = shared | given | {"out": out, "refresh": True}
-        argv = flags.flags_of({name: value for name, value in settings.items() if value is not None})
-        say(f"== {script}.py {shlex.join(argv)}")
-        launch(script, argv)
 
     def fetch(self, entry: str) -> Path:
         name, _, path = entry.partition("=")

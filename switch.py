@@ -13,7 +13,6 @@ The exit is the same four steps at each paragraph break of a thought. routing/se
 import os
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,16 +26,17 @@ from routing.edit import Edit
 from routing.labels import FEWEST, Labels, labelled
 from routing.rewards import Scorer
 from routing.settings import POINT, SCORING, Config, as_served
-from routing.source import Source, require_editable
+from routing.source import SourceModel, require_editable
 from runtime import flags, ranks
 from runtime.device import now
 from runtime.files import digest
 from runtime.log import UserError, require, say
-from runtime.outputs import Output
+from runtime.outputs import Output, Place, Rules
 from sample import sample
 from text.prompts import Prompt
 from text.replies import penalised
 from text.rows import Row, read_rows, without_hidden_tests, write_rows
+from training.run import prepare_if_lacking
 from weights import checkpoint
 from weights.architecture import text_part
 
@@ -50,7 +50,7 @@ class Fit:
     closed: tuple[tuple[int, Prompt], ...] = ()  # the unseen thoughts that the exit closes, by their prompts' places
 
 
-def fit(source: Source, labels: Labels, config: Config, early_exit: bool) -> Fit:
+def fit(source: SourceModel, labels: Labels, config: Config, early_exit: bool) -> Fit:
     # Label the breaks of each thought, and read the frozen model's states.
     thoughts = exits.label(source, labels, config) if early_exit and not labels.fault() else []
     evidence = source.evidence(labels)
@@ -72,7 +72,7 @@ def fit(source: Source, labels: Labels, config: Config, early_exit: bool) -> Fit
     return Fit(summary, chosen.thinks, check.failure(summary["check"]), written, closed)
 
 
-def real_answers(source: Source, labels: Labels, found: Fit, score: Scorer, config: Config) -> Row:
+def real_answers(source: SourceModel, labels: Labels, found: Fit, score: Scorer, config: Config) -> Row:
     """What the exit saves and loses on the unseen prompts, once the model writes its own answer after each close."""
     prompts, changes = [prompt for _, prompt in found.closed], np.zeros((2, len(labels.groups)))
     draw = replies.drawer(source, config) if config.url else partial(sample, source.sampler)
@@ -91,7 +91,7 @@ def real_answers(source: Source, labels: Labels, found: Fit, score: Scorer, conf
     return counts | tradeoff.compare(labels, found.thinks, changes, unseen)
 
 
-def fit_with_exit(source: Source, labels: Labels, score: Scorer, config: Config) -> Fit:
+def fit_with_exit(source: SourceModel, labels: Labels, score: Scorer, config: Config) -> Fit:
     """The exit stays only if it passes the check, and saves tokens with real answers."""
     found = ranks.once(lambda: fit(source, labels, config, early_exit=True))
     cause = "no thought can be closed at this point on the curve"
@@ -106,7 +106,7 @@ def fit_with_exit(source: Source, labels: Labels, score: Scorer, config: Config)
     return replace(alone, summary=alone.summary | {"exit_left_out": cause})
 
 
-def dry_run(source: Source, rows: list[Row], score: Scorer, config: Config, output: Output) -> None:
+def dry_run(source: SourceModel, rows: list[Row], score: Scorer, config: Config, output: Output) -> None:
     draw, began = replies.drawer(source, config), now()
     sampled, sampling = replies.to_prompts(draw, source, rows, config, output), now() - began
     del draw
@@ -124,12 +124,13 @@ def output_of(config: Config) -> Output:
     inputs["reward"] = (
         config.reward if config.reward in (None, *rewards.RELATIVE) else identify_reward(str(config.reward))
     )
-    output = Output(
-        config, __file__, inputs, Path(config.out), "switch", ["samples.jsonl", "summary.json", "model", "adapter"]
+    rules = Rules(
+        names=["samples.jsonl", "summary.json", "model", "adapter"],
+        free_until_complete=(*SCORING, *POINT),
+        may_rise=["prompts"] if Path(config.out, "samples.jsonl").exists() else [],
+        added=("url", "served_name", "request", *SCORING[1:]),
     )
-    output.mendable, output.added = (*SCORING, *POINT), (*output.added, "url", "served_name", "request", *SCORING[1:])
-    output.raisable = ["prompts"] if (output.folder / "samples.jsonl").exists() else []
-    return output
+    return Output(config, __file__, inputs, Place.within(Path(config.out), "switch"), rules)
 
 
 def read_input(config: Config) -> list[Row]:
@@ -138,12 +139,11 @@ def read_input(config: Config) -> list[Row]:
         rows = list(read_rows(config.samples, lambda row: gradable(config.reward, labelled(row))))
         require(len(Labels(rows).groups) >= FEWEST, f"{config.samples} needs {FEWEST} or more distinct prompts")
         return rows
-    if flags.lacks_preset_data(config):
-        import_module("prepare").for_preset(config.preset, config.seed)
-    return requests.read(str(config.data), partial(gradable, config.reward))
+    prepare_if_lacking(config)
+    return requests.read_log(str(config.data), partial(gradable, config.reward))
 
 
-def publish(source: Source, labels: Labels, found: Fit, config: Config, draft: Path) -> None:
+def publish(source: SourceModel, labels: Labels, found: Fit, config: Config, draft: Path) -> None:
     write_rows(draft / "samples.jsonl", map(without_hidden_tests, labels.rows))
     tradeoff.write(draft, found.summary)
     if found.edit and not found.refusal:
@@ -158,7 +158,7 @@ def run(config: Config) -> None:
     output = ranks.once(lambda: output_of(config))
     if output.says_finished():
         return ranks.once(lambda: tradeoff.show(output.folder))
-    source = Source(checkpoint.read(config.model, output.began(), foreign=True), config.dtype)
+    source = SourceModel(checkpoint.read(config.model, output.began, foreign=True), config.dtype)
     require(source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
     if config.samples:
         saved.require_own(rows, source.checkpoint, config.samples)
@@ -172,11 +172,7 @@ def run(config: Config) -> None:
             found = fit_with_exit(source, labels, score, config)
         else:
             found = ranks.once(lambda: fit(source, labels, config, early_exit=False))
-        notes = {
-            "began": output.began().isoformat(),
-            "by_agreement": config.reward == "agree",
-            "seconds": now() - began,
-        }
+        notes = {"began": output.began.isoformat(), "by_agreement": config.reward == "agree", "seconds": now() - began}
         found = replace(found, summary=notes | found.summary)
         output.write(partial(publish, source, labels, found, config), complete=not found.refusal)
     ranks.once(lambda: tradeoff.show(output.folder))

@@ -2,6 +2,7 @@
 # ./train.sh [PRESET] [OUT]   data, hybrid SFT, DPO-tr, switch.py, a figure and a table (default: tiny, runs/PRESET)
 # ./train.sh ... --full       the paper's four models, its sweep of alpha and all its figures
 # ./train.sh ... --compare    DPO-tr beside AdaptThink and switch.py, over three seeds
+# ./train.sh ... --plan       print every command, and run none
 # ./train.sh test             lint, types and tests
 # SEED=1 ./train.sh ...       another seed for every stage
 set -euo pipefail
@@ -14,10 +15,10 @@ fi
 
 case $preset in
 test) extras=dev ;;
-paper) extras=plot,math,parquet,server ;;
-1gpu | stock) extras=plot,math,parquet ;;
-*) extras=plot ;;
+tiny | smol | words | mixed) extras=plot ;;
+*) extras=plot,math,parquet,server,ifeval ;;
 esac
+if [[ " $* " = *" --plan "* ]]; then extras=; fi
 
 has_everything() {
     "$1" "$root/runtime/requirements.py" "$extras" 2>/dev/null

@@ -35,6 +35,7 @@ from sample import Engine, Sampler
 from text.prompts import Prompt, Sample
 from training import sharding
 from training.pairs import Pair
+from training.variants import Variants
 from weights import checkpoint, frozen
 from weights.architecture import Json, version_4
 from weights.checkpoint import Checkpoint
@@ -116,7 +117,7 @@ def dpo_phases(setup: Setup, source: Checkpoint, config: dpo_tr.Config, memory: 
     halves = random_examples(source, [max(longest, config.micro_batch_tokens // 2)] * 2)
     chosen, rejected = (Sample({"mode": "think", "thought_tokens": 0}, half) for half in halves)
     pairs = [Pair(chosen, rejected, 1.0)] * 2 * setup.gpus
-    for terms in dpo_tr.losses(policy, reference, pairs, config):
+    for terms in dpo_tr.losses(policy, reference, pairs, config.alpha, config, Variants(config)):
         sharding.backward(terms["loss"])
     sharding.step(policy, optimizer, config.clip)
     yield f"update, with {sum(map(len, halves))} tokens a pass"

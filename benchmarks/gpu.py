@@ -102,7 +102,14 @@ def tests(sizes: Sizes) -> Rows:
     result = "not run: they need pytest, and a checkout"
     if find_spec("pytest") and (flags.ROOT / "tests").exists():
         options = ["-m", "gpu", "-k", "" if sizes.compile else "not compiled", "-q", "--tb=short"]
-        command = [sys.executable, "-m", "pytest", *options, "tests/test_kernels.py", "tests/test_gpu.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            *options,
+            "tests/core/test_kernels.py",
+            "tests/benchmarks/test_gpu.py",
+        ]
         done = subprocess.run(command, cwd=flags.ROOT, capture_output=True, text=True)
         require(done.returncode == 0, done.stdout[-6000:] + done.stderr)
         result = done.stdout.splitlines()[-1]

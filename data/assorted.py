@@ -60,12 +60,12 @@ def in_turn(kinds: list[list[Row]]) -> Iterator[Row]:
     return filter(None, chain(*zip_longest(*kinds)))
 
 
-def read(
+def make_prompts(
     paths: dict[str, str | None], prompts_size: int, test_size: int, rng: random.Random
 ) -> dict[str, Iterator[Row]]:
     """The prompts and the test, with equal shares of the kinds as far as each one lasts."""
     with TemporaryDirectory() as scratch:
-        svamp = list(public.read(words.files(words.SVAMP, paths["svamp"], scratch), words.svamp_problem))
+        svamp = list(public.read_files(words.files(words.SVAMP, paths["svamp"], scratch), words.svamp_problem))
     real = {"svamp": svamp, "gsm8k": read_gsm8k(paths["gsm8k"], "test")}
     asked, tested = math.ceil(prompts_size / 6), math.ceil(test_size / 6)
     kinds = generated(min(asked + tested, 40_000), rng)

@@ -11,7 +11,6 @@ from data import public
 from data.public import column
 from data.sources import gsm8k_problem
 from runtime.log import UserError, require
-from text import replies
 from text.rows import Row
 
 BOX = "Solve the problem, and give the final answer in \\boxed{}."
@@ -110,24 +109,32 @@ BASELINES = {
 }
 
 
+def arena_answer(row: Row) -> tuple[str, str]:
+    match row:
+        case {"uid": uid, "messages": [*_, {"content": {"answer": str(answer)}}]}:
+            return uid, answer
+    raise UserError("is not a row of Arena-Hard's answer files")
+
+
 def read_arena(name: str, path: str | None) -> list[Row]:
     """One category's questions. Each has its official baseline's reply, unless the path is the questions alone."""
     category, answers = BASELINES[name]
-    rows = [row for row in public.read(public.files(*ARENA, path), arena) if row["category"] == category]
+    rows = [row for row in public.read_files(public.files(*ARENA, path), arena) if row["category"] == category]
     require(rows, f"{path or ARENA[0]} has no question in the category {category}")
     if path and Path(path).is_file():
         return rows
-    found, _ = replies.join(rows, public.files(ARENA[0], answers, path))
-    require(all(found), f"{answers} has no reply to {found.count([])} of the questions")
-    return [row | {"baseline": rival["response"]} for row, (rival, *_) in zip(rows, found, strict=True)]
+    found = dict(public.read_files(public.files(ARENA[0], answers, path), arena_answer))
+    missing = sum(row["id"] not in found for row in rows)
+    require(not missing, f"{answers} has no reply to {missing} of the questions")
+    return [row | {"baseline": found[row["id"]]} for row in rows]
 
 
-def read(name: str, path: str | None, seed: int) -> Iterator[Row]:
+def read_benchmark(name: str, path: str | None, seed: int) -> Iterator[Row]:
     converters: dict[str, Callable[[Row], Row]] = {"aime24": aime, "aime25": aime, "olympiadbench": olympiad}
     converters |= {"math500": math500, "gsm8k-test": gsm8k, "gpqa": partial(gpqa, seed)}
     converters |= {"ifeval": ifeval, "livecodebench": livecodebench}
     convert = converters.get(name)
-    rows = public.read(public.files(*HUB[name], path), convert) if convert else read_arena(name, path)
+    rows = public.read_files(public.files(*HUB[name], path), convert) if convert else read_arena(name, path)
     for number, row in enumerate(rows):
         given = {key: value for key, value in row.items() if value is not None}
         yield {"id": f"{name}-{number}", "domain": name} | given

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from data import public, words
 from data.sources import Problem, Splits
 from runtime.log import require
-from text.overlap import key
+from text.overlap import loose_key
 from text.rows import Row
 
 SOURCE, FILE = "https://raw.githubusercontent.com/clinc/oos-eval/828f809", "data/data_small.json"
@@ -36,12 +36,12 @@ def added_to(others: Splits, path: str | None) -> Splits:
     """Each split gains as many requests as it has problems, as far as they last. No seed changes which."""
     with TemporaryDirectory() as scratch:
         files = public.files("", "data_small.json*", path) if path else words.files([FILE], None, scratch, SOURCE)
-        train, validation, test = next(public.read(files, parts))
+        train, validation, test = next(public.read_files(files, parts))
     rng = random.Random(0)
     for split in train, validation, test:
         rng.shuffle(split)
-    held = {key(request.prompt) for request in validation + test}
-    train = [request for request in train if key(request.prompt) not in held]
+    held = {loose_key(request.prompt) for request in validation + test}
+    train = [request for request in train if loose_key(request.prompt) not in held]
     cut = len(others.prompts)
     pools = train[cut:], train[:cut], test, validation
     mixed = [old + new[: len(old)] for old, new in zip(vars(others).values(), pools, strict=True)]

@@ -37,7 +37,7 @@ def files(repo: str, pattern: str, path: str | None) -> list[Path]:
     return sorted(found)
 
 
-def read(paths: list[Path], convert: Callable[[Row], T]) -> Iterator[T]:
+def read_files(paths: list[Path], convert: Callable[[Row], T]) -> Iterator[T]:
     return chain.from_iterable(read_rows(path, convert) for path in paths)
 
 

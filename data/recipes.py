@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import cycle
 
-from data.splitting import text_key, user_turns
 from runtime.log import describe, require, say
 from text.chats import demonstration
+from text.overlap import user_keys
 from text.rows import Row
 from weights import checkpoint, toy
 
@@ -13,8 +13,8 @@ MODES = ("think", "direct")
 Pairs = Callable[[], Iterable[Row]]  # a pass over {"think": row or None, "direct": row}
 
 
-def key(pair: Row) -> bytes:
-    return text_key(*user_turns(pair["direct"]["messages"]))
+def key(pair: Row) -> tuple[bytes, ...]:
+    return user_keys(pair["direct"]["messages"])
 
 
 def own_mode(pair: Row) -> str:
@@ -27,7 +27,7 @@ def mode_of(row: Row) -> str:
 
 def one_mode_each(pairs: Pairs, modes: tuple[str, ...] = MODES) -> Iterator[Row]:
     """Deal the prompts between the modes. Where the source has rows of both kinds, a prompt keeps its own."""
-    own: dict[bytes, set[str]] = {}
+    own: dict[tuple[bytes, ...], set[str]] = {}
     for pair in pairs():
         own.setdefault(key(pair), set()).add(own_mode(pair))
     dealt = dict(zip(sorted(own), cycle(modes)))

@@ -11,8 +11,7 @@ from itertools import accumulate, cycle, islice
 
 from data import public
 from runtime.log import require
-from text.chats import tidied
-from text.overlap import key
+from text.overlap import loose_key
 from text.rows import Row
 
 
@@ -87,7 +86,10 @@ def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: 
 
 
 def gsm8k_problem(row: Row) -> Problem:
-    row, needs = tidied(row), "a GSM8K row needs text as 'question', and steps then '#### gold' as its 'answer'"
+    row, needs = (
+        {name.strip().casefold(): value for name, value in row.items()},
+        "a GSM8K row needs text as 'question', and steps then '#### gold' as its 'answer'",
+    )
     require(isinstance(row.get("question"), str) and isinstance(row.get("answer"), str), needs)
     steps, _, gold = (part.strip() for part in row["answer"].replace("\r\n", "\n").rpartition("####"))
     require(row["question"].strip() and steps and gold, needs)
@@ -98,7 +100,7 @@ def gsm8k_problem(row: Row) -> Problem:
 
 def read_gsm8k(path: str | None, split: str) -> list[Problem]:
     """A split's distinct problems, from a JSON Lines or parquet file, or else from the hub."""
-    problems = public.read(public.files("openai/gsm8k", f"main/{split}-*.parquet", path), gsm8k_problem)
+    problems = public.read_files(public.files("openai/gsm8k", f"main/{split}-*.parquet", path), gsm8k_problem)
     return list({problem.prompt: problem for problem in problems}.values())
 
 
@@ -107,7 +109,7 @@ def gsm8k(path: str | None, test_path: str | None, rng: random.Random) -> Splits
     train = read_gsm8k(path, "train")
     rng.shuffle(train)
     test = read_gsm8k(test_path, "test") if test_path or not path else train[: math.ceil(len(train) / 10)]
-    held = {key(problem.prompt) for problem in test}
-    train = [problem for problem in train if key(problem.prompt) not in held]
+    held = {loose_key(problem.prompt) for problem in test}
+    train = [problem for problem in train if loose_key(problem.prompt) not in held]
     require(len(train) >= 2, "too few GSM8K problems are left for training once the test set is taken out")
     return Splits(train[: len(train) // 2], train[len(train) // 2 :], test)

@@ -4,7 +4,6 @@ The sources are streamed. A first pass gives each distinct prompt to one file, a
 write them, so memory holds a hash for each prompt and one batch of text.
 """
 
-import hashlib
 import math
 import random
 import re
@@ -19,18 +18,13 @@ from data.settings import Splitting
 from data.teacher import Teacher
 from runtime import ranks
 from runtime.log import progress, require, say
-from text.chats import Message, plain
+from text.chats import Message
 from text.client import Completion
-from text.overlap import Tests, user_keys
+from text.overlap import Tests, loose_key, user_keys
 from text.rows import Row
 
 STEM = ("math", "maths", "mathematics", "code", "coding", "science", "stem")
 BothModes = tuple[Row | None, Row]  # one prompt's SFT rows: with a thought, if it has one, and without
-
-
-def text_key(*texts: str) -> bytes:
-    """Prompts are equal if they differ only in spacing or letter case."""
-    return hashlib.sha256(repr([plain(text).casefold() for text in texts]).encode()).digest()[:16]
 
 
 def user_turns(messages: list[Message]) -> list[str]:
@@ -74,12 +68,12 @@ class Splitter:
         """The usable rows, each with its source and its prompt's key."""
         for name in names:
             with progress(name, None, "rows") as bar:
-                for trace in public.read(self.files[name], public.TRAINING[name][2]):
+                for trace in public.read_files(self.files[name], public.TRAINING[name][2]):
                     bar.update()
                     if name == "r1-distill" and self.teacher and trace.messages:  # the paper has both replies rewritten
                         trace = Trace(trace.messages, trace.fields)
                     if not (fault := self.fault(name, trace)):
-                        yield name, text_key(*user_turns(trace.messages)), trace
+                        yield name, b"".join(user_keys(trace.messages)), trace
                     elif count:
                         self.counts[name][f"dropped, {fault}"] += 1
 
@@ -110,7 +104,7 @@ class Splitter:
         files: dict[str, list[Row]] = {"prompts": [], "test": []}
         for name, key, trace in self.traces(self.prompt_sources, False):
             home, (first, *more) = self.homes.get(key), trace.messages
-            key = text_key(*(turn["content"] for turn in trace.messages))  # a system turn may tell rows apart
+            key = loose_key("\0".join(turn["content"] for turn in trace.messages))  # a system turn may tell rows apart
             if home == "prompts" and self.own_tests.within(user_keys(trace.messages)):
                 self.counts[name]["dropped, holds a test prompt"] += 1
                 continue

@@ -13,7 +13,7 @@ from data import public
 from data.public import column
 from data.sources import Problem, Splits
 from runtime.log import UserError, require
-from text.overlap import key
+from text.overlap import loose_key
 from text.rows import Row, whole
 
 SOURCE = "https://raw.githubusercontent.com/arkilpatel/SVAMP/689d7cc"
@@ -65,16 +65,16 @@ def files(names: list[str], path: str | None, scratch: str, source: str = SOURCE
     return [Path(scratch, Path(name).name) for name in names]
 
 
-def read(path: str | None, test_path: str | None = None, with_svamp: bool = True) -> Splits:
+def read_problems(path: str | None, test_path: str | None = None, with_svamp: bool = True) -> Splits:
     """Of MAWPS, a sixth each for the test and for DPO-tr, a tenth for validation, and the rest for SFT.
 
     The split is the same for every seed, so that no seed is tested on what another's settings were chosen by.
     """
     rng = random.Random(0)
     with TemporaryDirectory() as scratch:
-        found = {key(p.prompt): p for p in public.read(files(MAWPS, path, scratch), mawps_problem) if p}
+        found = {loose_key(p.prompt): p for p in public.read_files(files(MAWPS, path, scratch), mawps_problem) if p}
         beyond = files(SVAMP, test_path, scratch) if with_svamp else []
-        svamp = {key(p.prompt): p for p in public.read(beyond, svamp_problem)}
+        svamp = {loose_key(p.prompt): p for p in public.read_files(beyond, svamp_problem)}
     problems = [found[name] for name in sorted(found.keys() - svamp.keys())]
     rng.shuffle(problems)
     sixth, tenth = len(problems) // 6, len(problems) // 10

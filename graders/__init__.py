@@ -12,9 +12,14 @@ FIELDS = {"code": ("tests", "hidden_tests"), "ifeval": ("instruction_id_list",)}
 
 
 def grader(name: str) -> ModuleType:
-    from graders import choice, code, exact, ifeval, maths
+    """A rule's module, or that for a user's `function`. A run with a reward model loads none of them."""
+    from graders import choice, code, exact, functions, ifeval, maths
 
-    return {"exact": exact, "math": maths, "ifeval": ifeval, "code": code, "choice": choice}[name]
+    return dict(zip((*GRADERS, "function"), (exact, maths, ifeval, code, choice, functions), strict=True))[name]
+
+
+def is_function(reward: str) -> bool:
+    return ".py:" in reward
 
 
 def parts(reward: str) -> list[str]:

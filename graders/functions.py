@@ -14,10 +14,6 @@ from runtime.log import UserError, require
 from text.rows import Row
 
 
-def is_function(name: str) -> bool:
-    return ".py:" in name
-
-
 @contextmanager
 def reporting(failure: str) -> Iterator[None]:
     """Show the user's own traceback. A call of sys.exit is a failure too, or it would end the run as a success."""

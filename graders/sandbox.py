@@ -60,7 +60,7 @@ def command(program_fd: int, stdin_fd: int, function: str) -> list[str]:
     return [find("choom"), "-n", "1000", "--", *words]  # out of memory, the kernel kills this before the trainer
 
 
-def read(pipe: int, seconds: float, until: bytes | None = None) -> tuple[bytes, bool]:
+def read_pipe(pipe: int, seconds: float, until: bytes | None = None) -> tuple[bytes, bool]:
     """What arrives before the pipe closes or `until` appears, and whether that was within the limits."""
     poller, output, deadline = select.poll(), bytearray(), time.monotonic() + seconds
     poller.register(pipe, select.POLLIN)
@@ -92,9 +92,9 @@ def run(program: str, stdin: str, function: str = "") -> str | None:
         stack.enter_context(process)
         stack.callback(process.kill)  # the whole process namespace dies with it
         assert process.stdout
-        log = read(process.stdout.fileno(), START_SECONDS, until=READY.encode())[0].decode(errors="replace")
+        log = read_pipe(process.stdout.fileno(), START_SECONDS, until=READY.encode())[0].decode(errors="replace")
         require(log.endswith(READY), BROKEN.format(f"it did not start ({' '.join(log.split()) or 'no message'})"))
-        output, finished = read(process.stdout.fileno(), SECONDS)  # bubblewrap holds the pipe open until it ends
+        output, finished = read_pipe(process.stdout.fileno(), SECONDS)  # bubblewrap holds the pipe open until it ends
         return output.decode(errors="replace") if finished and process.wait() == 0 else None
 
 

@@ -62,7 +62,7 @@ class PagedCache:
                 new = new.clamp(-448, 448).to(FP8)
             pool[layer, pages, :, offsets] = new.to(pool.dtype)
 
-    def read(self, layer: int, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def gather(self, layer: int, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         return self.keys[layer, pages, :, offsets], self.values[layer, pages, :, offsets]
 
     def attention(

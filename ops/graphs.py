@@ -8,11 +8,6 @@ from torch import Tensor
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def padded(batch: int) -> int:
-    """A graph holds one batch size, so there are only a few. A GPU multiplies the spare rows almost for free."""
-    return 1 << (batch - 1).bit_length() if batch <= 64 else batch + -batch % 32
-
-
 class Graphs:
     """`step(state, uniforms)`, captured for each batch size when it is first needed."""
 

@@ -120,3 +120,8 @@ def lay_out(examples: Sequence[Example], device: torch.device, every_token: bool
         attend if loans else attention,
         joined([its[example.scored - 1] for its, example in zip(rows, examples, strict=True)], device),
     )
+
+
+def padded(batch: int) -> int:
+    """A graph holds one batch size, so there are only a few. A GPU multiplies the spare rows almost for free."""
+    return 1 << (batch - 1).bit_length() if batch <= 64 else batch + -batch % 32

@@ -44,7 +44,7 @@ class Entry:
         return np.concatenate([self.borrowed, self.slots[len(self.borrowed) :]])
 
 
-class Lenders:
+class Prefixes:
     """The sequences that are in the cache, or about to be. In sorted order, the closest to any other lies beside it."""
 
     def __init__(self, cached: Iterable[Entry]) -> None:
@@ -56,7 +56,7 @@ class Lenders:
         self.ends[tuple(entry.ids)] = entry
         return entry
 
-    def loan(self, ids: list[int]) -> tuple[list[int], np.ndarray]:
+    def shared_with(self, ids: list[int]) -> tuple[list[int], np.ndarray]:
         """The pages that a new sequence can share, and the slots of all the tokens that it need not compute."""
         lender, count = self.ends.get(tuple(ids)), len(ids)
         if not lender:
@@ -86,7 +86,7 @@ def prefill(backbone: Callable[..., Tensor], cache: PagedCache, entries: Sequenc
     attention = packed_attention([len(e.ids) for e in own], slots.device, [len(e.borrowed) for e in own])
 
     def attend(layer: int, q: Tensor, *new: Tensor) -> Tensor:
-        old = cache.read(layer, earlier // PAGE, earlier % PAGE)
+        old = cache.gather(layer, earlier // PAGE, earlier % PAGE)
         k, v = (torch.cat([rows, more.to(q.dtype)]) for rows, more in zip(new, old, strict=True))
         cache.write(layer, slots // PAGE, slots % PAGE, k[written], v[written])
         return attention(layer, q, k[seen], v[seen])

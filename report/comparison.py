@@ -9,10 +9,11 @@ import pandas as pd
 
 from report import draws, with_interval
 from report.saved import methods_of
-from report.summary import all_tokens, resampled
+from report.summary import affordable_rate, all_tokens, random_router, resampled
 from report.tables import Cells, show, spaced
 from runtime.log import require
 from text.chats import conversation
+from text.overlap import prompt_key
 from text.rows import Row, domain, read_rows
 
 Methods = dict[str, pd.DataFrame]  # each one's graded replies, from all its seeds
@@ -24,7 +25,7 @@ SUMS = ["points", "thinks", "tokens", "weight", "count"]  # the score is points 
 def graded(row: Row) -> Row:
     require({"reward", "mode", "tokens"} <= row.keys(), "is not a row from eval.py")
     turns, weight = conversation(row), row.get("judge_weight", 1)
-    prompt = {"text": str(turns), "length": sum(len(turn["content"]) for turn in turns), "domain": domain(row)}
+    prompt = {"text": prompt_key(row), "length": sum(len(turn["content"]) for turn in turns), "domain": domain(row)}
     place = {"number": row.get("prompt_number", 0), "round": row.get("dpo_round") or 0, "asked": row.get("asked")}
     place["budgeted"] = bool(row.get("budgeted"))
     values = row["reward"] and row["reward"] * weight, row["mode"] == "think", all_tokens(row), weight, 1
@@ -93,7 +94,7 @@ def compare(methods: Methods, against: str, prompts: set[str]) -> Results:
     for name in methods:
         decides = not any(name in names for names in forced)
         if ends and decides and RANDOM not in results and (sides := on_shared(*ends)):
-            results[RANDOM] = dict(zip(MEASURES, (sides[0] + sides[1]) / 2, strict=True))
+            results[RANDOM] = dict(zip(MEASURES, random_router(sides[0], sides[1], 0.5), strict=True))
         if not (alone := on_shared(name)):
             continue
         results[name] = row = dict(zip(MEASURES, alone[0], strict=True))
@@ -101,9 +102,9 @@ def compare(methods: Methods, against: str, prompts: set[str]) -> Results:
             row["score_difference"], _, row["tokens_difference"] = sides[0] - sides[1]
         if ends and name not in ends and (sides := on_shared(name, *ends)):
             (score, thinks, tokens), (direct_score, _, direct_tokens), (think_score, _, think_tokens) = sides
-            affordable = ((tokens - direct_tokens) / (think_tokens - direct_tokens)).clip(0, 1)  # as a think rate
-            row["at_rate"] = score - direct_score - thinks * (think_score - direct_score)
-            row["at_tokens"] = score - direct_score - affordable * (think_score - direct_score)
+            row["at_rate"] = score - random_router(direct_score, think_score, thinks)
+            affordable = affordable_rate(direct_tokens, think_tokens, tokens)
+            row["at_tokens"] = score - random_router(direct_score, think_score, affordable)
             row["over_length"] = score - by_length(methods[ends[0]], methods[ends[1]], shared(name, *ends), tokens)
         if ends and budgets and decides and (sides := on_shared(name, *ends, *budgets)):
             row["over_budget"] = sides[0][0] - by_budget(sides[1:], sides[0][2])

@@ -17,8 +17,12 @@ from text.rows import Row
 
 COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"  # Okabe and Ito's
 MARKERS, DASHES = "osD^vP", ("-", "--", ":", "-.")  # lines often coincide at 0 and 100%
-LABELS = {"mean_tokens": "Mean tokens a reply", "kl": "KL"}  # other columns are called by their names
-SHARES = "think_rate", "format_error_rate", "thinking_model_share"
+LABELS = {
+    "mean_tokens": "Mean tokens a reply",
+    "kl": "KL",
+    "p_think": "P(think)",
+}  # other columns are called by their names
+SHARES = "think_rate", "p_think", "mixed_share", "ranked_rightly", "format_error_rate", "thinking_model_share"
 
 # Mathtext is off, since a name may hold $. Journals refuse the default Type 3 fonts.
 sns.set_theme("paper", "whitegrid", rc={"text.parse_math": False, "pdf.fonttype": 42, "grid.color": "0.92"})
@@ -63,7 +67,9 @@ def scale(axes: Axes, side: str, column: str, rows: pd.DataFrame) -> None:
     """Name the x or y axis after its column. Shares are in percent, and rewards are as they are."""
     axis, measure = getattr(axes, f"{side}axis"), measure_of(rows) if column == "score" else None
     axis.set_label_text(score_label(rows) if measure else LABELS.get(column, column.replace("_", " ").capitalize()))
-    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=column in ("round", "step"), min_n_ticks=1))
+    axis.set_major_locator(
+        MaxNLocator(6, steps=[1, 2, 5], integer=column in ("round", "step", "update"), min_n_ticks=1)
+    )
     if measure == "win rate":  # mark a draw
         (axes.axvline if side == "x" else axes.axhline)(0.5, color="0.4", linewidth=0.8, zorder=1)
     if column in SHARES or measure in ("accuracy", "win rate"):

@@ -8,9 +8,9 @@ from statistics import fmean
 
 import numpy as np
 
-from report.summary import all_tokens, grouped
+from report.summary import all_tokens, random_router
 from runtime.log import require
-from text.rows import Row
+from text.rows import Row, grouped
 
 RATES = np.linspace(0, 1, 101)
 FRONTIER_FIELDS = ("asked", "think_logit", "tokens")
@@ -48,7 +48,7 @@ def frontier(rows: list[Row]) -> Row:
 
     routers = {
         "dial": route(np.array([modes[0][0]["think_logit"] for modes in prompts]), whole),
-        "random": route(np.zeros(len(prompts)), whole),
+        "random": random_router(whole[:, 0].mean(0), whole[:, 1].mean(0), RATES[:, None]),
         # An oracle scored on the replies that it chose by would count their luck as skill.
         "oracle": (route(gain(even), odd) + route(gain(odd), even)) / 2,
     }

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from graders import judge
-from report import style
+from report import style, verdicts
 from reward import load_reward, score
 from runtime import ranks
 from runtime.log import UserError, require, say
@@ -24,20 +23,20 @@ def reward_judge(name: str, dtype: str, saved: Path | None) -> Judge:
         scored = score(reward, [reply for pair in zip(rows, rivals, strict=True) for reply in pair], 2, saved)
         merits = [(reply["reward"] if reply["response"].strip() else float("-inf")) for reply in scored]
         pairs = zip(rows, (tied(merits[start : start + 2]) for start in range(0, len(merits), 2)), strict=True)
-        return [judge.outcome(row, [(ours > theirs) - (ours < theirs)]) for row, (ours, theirs) in pairs]
+        return [verdicts.outcome(row, [(ours > theirs) - (ours < theirs)]) for row, (ours, theirs) in pairs]
 
     return compare
 
 
 def read_prompt(file: str | None) -> str:
     try:
-        return judge.check_prompt(Path(file).read_text("utf-8-sig") if file else judge.PROMPT)
+        return verdicts.check_prompt(Path(file).read_text("utf-8-sig") if file else verdicts.PROMPT)
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text") from error
 
 
 def request(client: Client, template: str, row: Row, a: str, b: str) -> Row:
-    return client.body(messages=judge.messages(template, row, a, b), temperature=0, max_tokens=16000)
+    return client.body(messages=verdicts.messages(template, row, a, b), temperature=0, max_tokens=16000)
 
 
 def probe(name: str, server: Server, prompt_file: str | None) -> None:
@@ -49,7 +48,7 @@ def server_judge(name: str, server: Server, prompt_file: str | None, store: Path
     template, client = read_prompt(prompt_file), Client(server, name, Store(store))
 
     def margin(completion: Completion) -> int | None:
-        return None if completion.error else judge.margin(completion.answer)
+        return None if completion.error else verdicts.margin(completion.answer)
 
     def compare(rows: list[Row], rivals: list[Row]) -> list[Row]:
         bodies = [
@@ -69,7 +68,7 @@ def server_judge(name: str, server: Server, prompt_file: str | None, store: Path
         for row, rival, as_b, as_a in zip(rows, rivals, games[::2], games[1::2], strict=True):
             behind, ahead = margin(as_b), margin(as_a)
             missing = {"reward": None, "judge_weight": 0}
-            outcome = missing if behind is None or ahead is None else judge.outcome(row, [-behind, ahead])
+            outcome = missing if behind is None or ahead is None else verdicts.outcome(row, [-behind, ahead])
             styles = {"style": style.features(row["response"]), "baseline_style": style.features(rival["response"])}
             results.append(outcome | styles | {"judgments": [as_b.answer, as_a.answer]})
         return results

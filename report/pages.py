@@ -16,8 +16,8 @@ from report.tables import Cells, latex, show, table
 from runtime.log import require, say
 from text.rows import grouped
 
-CURVES = ["reward", "think_rate", "think_reward", "direct_reward", "think_tokens", "direct_tokens", "break_even_alpha"]
-CURVES += ["alpha", "loss", "val_loss", "kl", "chosen_log_ratio", "rejected_log_ratio", "grad_norm"]
+FIRST = ["reward", "think_rate", "p_think", "mixed_share", "loss"]  # of a run's curves. Any other metric follows
+UNDRAWN = re.compile(r"name|round|step|update|replies|updates|.*seconds|.*_per_s|mfu|.*/.*")  # counts, speeds, domains
 SPANS = "Seeds are averaged, and the 95% interval shown spans all of theirs."
 
 
@@ -150,11 +150,35 @@ def of_gap(files: Sequence[str]) -> Iterator[Page]:
     yield Page("gap.png", figures.gap_histogram(gaps), caption)
 
 
+def curves(rows: pd.DataFrame, x: str) -> Figure:
+    drawn = [y for y in dict.fromkeys([*FIRST, *rows]) if y in rows and not UNDRAWN.fullmatch(y)]
+    return chart([Panel(rows.dropna(subset=y), x, y) for y in drawn if rows[y].notna().any()], height=2.2)
+
+
+def by_domain(rows: pd.DataFrame) -> Iterator[Page]:
+    """Each domain's think rate and reward, against the replies sampled so far. Seeds of one name are averaged."""
+    rows = rows.assign(
+        replies=rows.groupby("name").replies.cumsum(), name=rows.name.str.replace(saved.SEED, "", regex=True)
+    )
+    means, panels = rows.groupby(["name", "replies"], sort=False, as_index=False).mean(), []
+    for column in (column for y in ("p_think", "reward") for column in means if column.startswith(f"{y}/")):
+        y, _, domain = column.partition("/")
+        lines = means.dropna(subset=column)
+        panels.append(Panel(lines.assign(name=lines.name.str.strip("/"), **{y: lines[column]}), "replies", y, domain))
+    if panels:
+        caption = "The probability of thinking and the reward in each domain, on the training prompts."
+        yield Page("curves-by-domain.png", chart(panels[:48], height=2.4), caption)
+
+
 def of_training(folders: Sequence[str]) -> Iterator[Page]:
-    names = saved.names_of(folders)
-    runs = [saved.read_metrics(folder).assign(name=name) for name, folder in zip(names, folders, strict=True)]
-    for x, file in ("round", "curves.png"), ("step", "sft-curves.png"):
+    names = dict(zip(folders, saved.names_of(folders), strict=True))
+    for log, x, file in (
+        ("metrics", "round", "curves"),
+        ("metrics", "step", "sft-curves"),
+        ("updates", "update", "updates"),
+    ):
+        runs = (saved.read_metrics(Path(folder, f"{log}.jsonl")).assign(name=name) for folder, name in names.items())
         if alike := [run for run in runs if x in run and run[x].notna().all()]:
-            rows = pd.concat(alike)
-            panels = [Panel(rows.dropna(subset=y), x, y) for y in CURVES if y in rows]
-            yield Page(file, chart(panels, height=2.2), f"What the training runs logged, by {x}.")
+            rows = pd.concat(alike, ignore_index=True)
+            yield Page(f"{file}.png", curves(rows, x), f"What the training runs logged, by {x}.")
+            yield from by_domain(rows) if "replies" in rows else ()

@@ -8,16 +8,17 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import combinations, zip_longest
+from itertools import combinations, islice, zip_longest
 from math import isfinite, nan
 from pathlib import Path
 
 import pandas as pd
 
 from graders import GRADERS
+from report.matching import id_of
 from runtime.log import UserError, require
-from text import replies
-from text.chats import conversation, tidied
+from text.chats import ours
+from text.overlap import prompt_key
 from text.rows import Row, read_rows
 
 KEYS = ["name", "task", "baseline", "measure", "by", "round", "domain", "point"]
@@ -123,8 +124,8 @@ def methods_of(folders: Sequence[str]) -> dict[str, list[str]]:
         seeds[seed] = folder
     groups = [[seeds[seed] for seed in sorted(seeds)] for seeds in methods.values()]
     for one, other in (pair for group in groups for pair in combinations(group, 2)):
-        for ours, theirs in zip(recorded(one), recorded(other), strict=False):
-            unlike = ", ".join(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        for first, second in zip(recorded(one), recorded(other), strict=False):
+            unlike = ", ".join(name for name in first | second if first.get(name) != second.get(name))
             require(not unlike, f"{one} and {other} are named as seeds, but differ in {unlike}: rename one")
     return dict(zip(names_of(list(methods)), groups, strict=True))
 
@@ -140,24 +141,25 @@ def over_seeds(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.groupby(KEYS, sort=False, dropna=False, as_index=False).agg(how)
 
 
-def read_metrics(folder: str) -> pd.DataFrame:
-    """A training run's metrics. Only the numbers are kept."""
+def read_metrics(log: Path) -> pd.DataFrame:
+    """The numbers of a training run's log. It may be empty yet, and its last line half written."""
+    lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
 
     def numbers(row: Row) -> Row:
         require("round" in row or "step" in row, "has neither a 'round' nor a 'step'")
         return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
-    return pd.DataFrame(read_rows(f"{folder}/metrics.jsonl", numbers))
+    return pd.DataFrame(islice(read_rows(log, numbers), sum(bool(line.strip()) for line in lines)))
 
 
 def read_gaps(think: str, direct: str) -> list[float]:
     """For each prompt, its mean reward with thinking less that without."""
 
     def scored(row: Row) -> Row:
-        row = tidied(row)
+        row = ours(row)
         reward = row.get("reward", nan)
         require(isinstance(reward, int | float) and isfinite(reward), "needs a number as 'reward'")
-        return {"prompt": replies.id_of(row) or str(conversation(row)), "reward": float(reward)}
+        return {"prompt": id_of(row) or prompt_key(row), "reward": float(reward)}
 
     means = [pd.DataFrame(read_rows(path, scored)).groupby("prompt").reward.mean() for path in (think, direct)]
     gaps = means[0] - means[1]

@@ -38,6 +38,16 @@ TASK_MEASURES: dict[str, dict[str, Measure]] = {
 }
 
 
+def random_router(direct: np.ndarray, think: np.ndarray, rate: np.ndarray | float) -> np.ndarray:
+    """Any mean, such as the score, if this share of the prompts think and a coin chooses which."""
+    return direct + rate * (think - direct)
+
+
+def affordable_rate(direct: np.ndarray, think: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """The rate at which that router spends these tokens, given each mode's."""
+    return np.divide(tokens - direct, think - direct, out=np.ones_like(tokens), where=think != direct).clip(0, 1)
+
+
 def resampled(count: int, seed: int = 0) -> np.ndarray:
     """[1 + RESAMPLES, count]: all the draws at once, as each prompt's share of the mean."""
     return np.array(list(draws(count, seed))) / count

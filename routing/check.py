@@ -8,7 +8,7 @@ from routing.edit import Edit, router_weights
 from routing.exits import THRESHOLDS, Thought
 from routing.probe import log_odds
 from routing.rule import Rule
-from routing.source import Evidence, Source
+from routing.source import Evidence, SourceModel
 from routing.states import States
 
 # Each measure's limit, and what it means to be over it.
@@ -24,7 +24,7 @@ LIMITS = {
 }
 
 
-def choice_at(source: Source, edit: Edit, states: States, token: int) -> tuple[Tensor, Tensor, Tensor]:
+def choice_at(source: SourceModel, edit: Edit, states: States, token: int) -> tuple[Tensor, Tensor, Tensor]:
     """Where the edit decides on one token: that token's new probability, and two measures of harm to the others.
 
     One is the KL among them. The other is the probability of those that the model gave less than one in a million.
@@ -41,13 +41,13 @@ def choice_at(source: Source, edit: Edit, states: States, token: int) -> tuple[T
     return chosen, moved, junk
 
 
-def closes(source: Source, edit: Edit, thought: Thought) -> int | None:
+def closes(source: SourceModel, edit: Edit, thought: Thought) -> int | None:
     """The place at which the edited model would close this thought, if it does so early."""
     chances = choice_at(source, edit, thought.breaks, source.chat.end_think_id)[0].tolist()
     return next((place for place, chance in zip(thought.places, chances, strict=True) if chance > 0.5), None)
 
 
-def at_switch(source: Source, edit: Edit, rule: Rule, evidence: Evidence) -> dict[str, Tensor]:
+def at_switch(source: SourceModel, edit: Edit, rule: Rule, evidence: Evidence) -> dict[str, Tensor]:
     assert source.chat.switch
     unseen, fitted, common = evidence.unseen, evidence.fitted, evidence.fitted.copies > 1  # which will recur
     states = States.joined(unseen.at_switch, fitted.at_switch[common])
@@ -58,7 +58,7 @@ def at_switch(source: Source, edit: Edit, rule: Rule, evidence: Evidence) -> dic
     return {"mismatch": mismatch, "first_token_kl": moved.mean(), "junk": junk.max()}
 
 
-def at_breaks(source: Source, edit: Edit, rule: Rule, breaks: States, strange: States) -> dict[str, Tensor]:
+def at_breaks(source: SourceModel, edit: Edit, rule: Rule, breaks: States, strange: States) -> dict[str, Tensor]:
     assert rule.curves.exit is not None
     closing, _, junk = choice_at(source, edit, States.joined(breaks, strange), source.chat.end_think_id)
     wanted = (breaks.n @ rule.curves.exit > THRESHOLDS[rule.column]).float()
@@ -66,7 +66,9 @@ def at_breaks(source: Source, edit: Edit, rule: Rule, breaks: States, strange: S
     return measures | {"strange_closes": closing[len(breaks) :].sum() / max(1, len(strange))}
 
 
-def measure(source: Source, edit: Edit, rule: Rule, evidence: Evidence, thoughts: list[Thought]) -> dict[str, float]:
+def measure(
+    source: SourceModel, edit: Edit, rule: Rule, evidence: Evidence, thoughts: list[Thought]
+) -> dict[str, float]:
     """`thoughts` are those that the neurons were not fitted to."""
     untouched = evidence.unseen.others if edit.has_exit else evidence.unseen.elsewhere
     untouched = States.joined(untouched, *(thought.others for thought in thoughts))

@@ -10,11 +10,11 @@ from routing.block import LastBlock, Neurons
 from routing.exits import THRESHOLDS, Thought
 from routing.neurons import fit_exit, fit_router
 from routing.rule import Rule
-from routing.source import EXIT_NEURON, Evidence, Source
+from routing.source import EXIT_NEURON, Evidence, SourceModel
 from routing.states import States
 from text.rows import Row
 from weights import checkpoint, export
-from weights.card import adapter_card, card
+from weights.card import card
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def router_weights(rule: Rule) -> tuple[Tensor, Tensor]:
     return margin, router.guard.weights if router.guard else torch.zeros_like(margin)
 
 
-def write(source: Source, rule: Rule, evidence: Evidence, thoughts: list[Thought]) -> Edit:
+def write(source: SourceModel, rule: Rule, evidence: Evidence, thoughts: list[Thought]) -> Edit:
     """`thoughts` are those that the neurons may be fitted to."""
     assert source.chat.switch
     fitted, routing = evidence.fitted, 2 if evidence.guard else 1
@@ -53,7 +53,7 @@ def write(source: Source, rule: Rule, evidence: Evidence, thoughts: list[Thought
     return Edit(cleared, indices, neurons.to(source.block.mlp.gate.dtype), bool(rule.column))
 
 
-def save(source: Source, edit: Edit, folder: Path, settings: Row) -> None:
+def save(source: SourceModel, edit: Edit, folder: Path, settings: Row) -> None:
     """`settings` are for the cards."""
     base, block = source.checkpoint, source.block.with_neurons(edit.cleared).with_neurons(edit.indices, edit.neurons)
     mark = {EXIT_NEURON: edit.indices[-1]} if edit.has_exit else {}
@@ -62,4 +62,4 @@ def save(source: Source, edit: Edit, folder: Path, settings: Row) -> None:
     settings = settings | {"early_exit": edit.has_exit}
     export.write(folder / "model", edited, generation, card("switch.py", settings, base.chat))
     export.write_adapter(folder / "adapter", base, block.adapter(source.block))
-    (folder / "adapter/README.md").write_text(adapter_card(settings, base.chat), encoding="utf-8")
+    (folder / "adapter/README.md").write_text(card("switch.py", settings, base.chat, adapter=True), encoding="utf-8")

@@ -16,7 +16,7 @@ from ops.packing import Example, joined
 from routing.answers import final_answer
 from routing.labels import Labels, is_cut_off
 from routing.probe import Ridge
-from routing.source import Source
+from routing.source import SourceModel
 from routing.states import States, breaks_in, forward, split_reply
 from runtime.device import device
 from runtime.log import progress
@@ -55,7 +55,7 @@ def answer_tokens(chat: Chat, row: Row, prefix: str | None) -> tuple[list[int], 
     return chat.closing + chat.encode(lead), ids[:covering] if text.endswith("}") and answer.lead else ids
 
 
-def with_branches(source: Source, example: Example, places: list[int], branch: list[int]) -> tuple[States, States]:
+def with_branches(source: SourceModel, example: Example, places: list[int], branch: list[int]) -> tuple[States, States]:
     """The states of a reply, and of a copy of `branch` at each place, which sees only the reply up to there."""
     length, size, starts = len(example) - 1, len(branch), np.add(places, example.prompt_length).astype(int)
     tokens = joined([example.ids[:-1], *[branch] * len(places)], device())
@@ -75,7 +75,7 @@ def with_branches(source: Source, example: Example, places: list[int], branch: l
     return states[: example.reply_length], states[example.reply_length :]
 
 
-def label(source: Source, labels: Labels, settings: Sampling) -> list[Thought]:
+def label(source: SourceModel, labels: Labels, settings: Sampling) -> list[Thought]:
     """Prose, and a reply that is cut off, have no final answer, so none of their breaks is settled."""
     chat, head, thoughts = source.chat, source.block.head, []
     rows = [(n, row) for n, group in enumerate(labels.groups) for row in group if row["asked"] == "think"]

@@ -9,7 +9,8 @@ import numpy as np
 from report.summary import all_tokens, resampled
 from runtime.log import require
 from text.chats import prompt_row
-from text.replies import penalised, text_of
+from text.overlap import prompt_key
+from text.replies import penalised
 from text.rows import Row, grouped
 
 MODES = ("direct", "think")
@@ -28,7 +29,7 @@ class Labels:
     """A row for each distinct prompt. Its copies are pooled, so that none can vouch for another in a validation."""
 
     def __init__(self, rows: list[Row]) -> None:
-        self.rows, groups = rows, grouped(rows, text_of).values()
+        self.rows, groups = rows, grouped(rows, prompt_key).values()
         self.groups = [group for group in groups if {row["asked"] for row in group} == set(MODES)]
         random.Random(0).shuffle(self.groups)
         # A prompt that has recurred will recur, so the edit is fitted to it. Those seen once stand for new ones.

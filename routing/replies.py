@@ -7,7 +7,7 @@ from pathlib import Path
 from routing import requests, saved, strangers
 from routing.server import Served
 from routing.settings import POINT, SCORING, Config
-from routing.source import Source
+from routing.source import SourceModel
 from runtime import ranks
 from runtime.log import require
 from runtime.outputs import Output
@@ -23,7 +23,7 @@ def journal(output: Output, name: str) -> Path:
     return output.journal(name, [*SCORING, *POINT])
 
 
-def drawer(source: Source, config: Config) -> Draw:
+def drawer(source: SourceModel, config: Config) -> Draw:
     """Our sampler is loaded when it is first needed, and its memory is free once the result is dropped."""
     if config.url:
         return Served(config, config.served_name, source).sample
@@ -34,7 +34,7 @@ def drawer(source: Source, config: Config) -> Draw:
     return lambda *job: sample(sampler(), *job)
 
 
-def in_each_mode(draw: Draw, source: Source, prompts: list[Prompt], config: Config, output: Output) -> list[Row]:
+def in_each_mode(draw: Draw, source: SourceModel, prompts: list[Prompt], config: Config, output: Output) -> list[Row]:
     """k replies to each prompt. Only the first one thinks, since thoughts are most of the cost."""
     switch, folders = source.chat.switch, [journal(output, name) for name in ("think", "direct", "replies")]
     assert switch
@@ -52,14 +52,14 @@ def in_each_mode(draw: Draw, source: Source, prompts: list[Prompt], config: Conf
     return [row | origin for row in rows if row["prompt_number"] not in refused]
 
 
-def to_prompts(draw: Draw, source: Source, rows: list[Row], config: Config, output: Output) -> list[Row]:
+def to_prompts(draw: Draw, source: SourceModel, rows: list[Row], config: Config, output: Output) -> list[Row]:
     """Replies to as many of these prompts as are wanted. Those that this run has published before stay."""
     earlier, count = saved.so_far(output), min(config.prompts, DRY_RUN) if config.dry_run else config.prompts
     prompts = requests.choose(rows, earlier, count, config.seed, source.chat, source.context)
     return saved.with_hidden_tests(earlier, rows) + in_each_mode(draw, source, prompts, config, output)
 
 
-def gather(source: Source, rows: list[Row], config: Config, output: Output) -> list[Row]:
+def gather(source: SourceModel, rows: list[Row], config: Config, output: Output) -> list[Row]:
     """All that a fit needs sampled. `rows` are the prompts, or the replies of --samples."""
     if config.samples and any("trials" in row for row in rows):
         return rows

@@ -8,8 +8,8 @@ from itertools import chain
 
 from routing.labels import FEWEST
 from runtime.log import UserError, require, say
+from text.overlap import prompt_key
 from text.prompts import Prompt, encode_prompt
-from text.replies import text_of
 from text.rows import Row, grouped, read_rows
 from text.template import Chat
 
@@ -22,11 +22,11 @@ def report(skipped: list[tuple[str, str]]) -> None:
         say(f"{len(group)} skipped: {cause}" + (f" (first at {place})" if place else ""))
 
 
-def read(path: str, convert: Callable[[Row], Row]) -> list[Row]:
+def read_log(path: str, convert: Callable[[Row], Row]) -> list[Row]:
     skipped: list[tuple[str, str]] = []
     rows = list(read_rows(path, convert, lambda *fault: skipped.append(fault)))
     report(skipped)
-    count = len(set(map(text_of, rows)))
+    count = len(set(map(prompt_key, rows)))
     cause = ". At {1}: {0}".format(*skipped[0]) if skipped else ""
     require(count >= FEWEST, f"{path} has {count} distinct prompts that can be used: give {FEWEST} or more{cause}")
     return rows
@@ -35,9 +35,9 @@ def read(path: str, convert: Callable[[Row], Row]) -> list[Row]:
 def choose(rows: list[Row], earlier: list[Row], count: int, seed: int, chat: Chat, context: int) -> list[Prompt]:
     """Random prompts that bring those of the `earlier` replies up to `count`, each with its `prompt_number`."""
     asked = [row for row in earlier if row["asked"] == "think"]
-    taken, fresh = Counter(map(text_of, asked)), []
+    taken, fresh = Counter(map(prompt_key, asked)), []
     for row in rows:
-        if taken and taken[text := text_of(row)] > 0:
+        if taken and taken[text := prompt_key(row)] > 0:
             taken[text] -= 1
         else:
             fresh.append(row)

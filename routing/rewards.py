@@ -12,7 +12,7 @@ from runtime import ranks
 from runtime.log import optional_import, require
 from runtime.outputs import Output
 from text.client import Server
-from text.replies import text_of
+from text.overlap import prompt_key
 from text.rows import Row, grouped
 
 RELATIVE = ("agree", "judge")
@@ -25,7 +25,7 @@ class JudgeServer(Server):
 
 def thinking_replies(rows: list[Row]) -> list[Row]:
     """For each row, the thinking reply that was sampled with it."""
-    keys = [(row.get("prompt_number"), text_of(row)) for row in rows]
+    keys = [(row.get("prompt_number"), prompt_key(row)) for row in rows]
     thinking = grouped((n for n, row in enumerate(rows) if row["asked"] == "think"), keys.__getitem__)
     require(thinking.keys() == set(keys), "every prompt needs a thinking reply")
     return [rows[thinking[key][0]] for key in keys]
@@ -71,5 +71,5 @@ def scorer(config: Config, output: Output) -> Scorer:
         return lambda rows, saved: judged(judge, rows)
     if not config.reward:
         return lambda rows, saved: rows  # which keeps the scores of --samples
-    reward = load_reward(config.reward, config.dtype, output.began())
+    reward = load_reward(config.reward, config.dtype, output.began)
     return lambda rows, saved: score(reward, rows, config.k, saved)

@@ -6,7 +6,7 @@ from runtime import journal
 from runtime.files import fingerprint, write_text
 from runtime.log import require
 from runtime.outputs import Output
-from text.replies import text_of
+from text.overlap import prompt_key
 from text.rows import Row, read_rows
 from weights.architecture import text_part
 from weights.checkpoint import Checkpoint, read_json
@@ -21,22 +21,24 @@ def model_fingerprint(source: Checkpoint) -> str:
 
 def so_far(output: Output) -> list[Row]:
     """The replies that this very run has published, if it has got that far before."""
-    if read_json(output.folder / "summary.json").get("began") != output.began().isoformat():
+    if read_json(output.folder / "summary.json").get("began") != output.began.isoformat():
         return []
     return list(read_rows(output.folder / "samples.jsonl", dict))
 
 
 def with_hidden_tests(saved: list[Row], prompts: list[Row]) -> list[Row]:
     """Saved replies leave out a code problem's hidden tests, which they need if they are scored again."""
-    tests = {text_of(row): row["hidden_tests"] for row in prompts if row.get("hidden_tests")}
+    tests = {prompt_key(row): row["hidden_tests"] for row in prompts if row.get("hidden_tests")}
     restored = {"hidden_tests_left_out": False}
-    return [row | restored | {"hidden_tests": tests[text_of(row)]} if text_of(row) in tests else row for row in saved]
+    return [
+        row | restored | {"hidden_tests": tests[prompt_key(row)]} if prompt_key(row) in tests else row for row in saved
+    ]
 
 
 def join_journals(thoughts: Path, direct: Path, both: Path, k: int) -> None:
     """Version 0.2 kept a journal for each mode."""
-    results = {job * k: result for job, result in journal.read(thoughts).items()}
-    results |= {job + job // (k - 1) + 1: result for job, result in journal.read(direct).items()}
+    results = {job * k: result for job, result in journal.saved_results(thoughts).items()}
+    results |= {job + job // (k - 1) + 1: result for job, result in journal.saved_results(direct).items()}
     if results:
         write_text(both / "upgraded.jsonl", "".join(journal.line(*item) for item in results.items()))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ops.packing import Example
-from routing.source import Source
+from routing.source import SourceModel
 from runtime import journal
 from runtime.log import UserError, progress, require, say
 from runtime.settings import Sampling
@@ -31,10 +31,18 @@ def read_text(body: Row) -> Completion:
     return Completion(answer=choice["text"] + "", error=error, usage=body["usage"])
 
 
+def listed_models(client: Client) -> dict[str, Row]:
+    try:
+        return {model["id"]: model for model in client.api.get("/models", cast_to=object)["data"]}
+    except (client.openai.APIError, LookupError, TypeError) as error:
+        cause = str(getattr(error, "status_code", "no answer"))
+        raise UserError(f"--url lists no models ({cause}): it must end in /v1, and may need --key-variable") from error
+
+
 class Served:
-    def __init__(self, server: Server, name: str | None, source: Source) -> None:
+    def __init__(self, server: Server, name: str | None, source: SourceModel) -> None:
         self.client, self.source, self.chat = Client(server, name or "", Store(Path())), source, source.chat
-        self.head, listed = source.block.head, self.client.models()  # a model that cannot be edited shows first
+        self.head, listed = source.block.head, listed_models(self.client)  # a model that cannot be edited shows first
         self.client.model = name or next(iter(listed), "")
         self.context = min(source.context, listed.get(self.client.model, {}).get("max_model_len") or source.context)
 
@@ -125,7 +133,7 @@ class Served:
             Example(reply.ids[: reply.prompt_length + end + 1], reply.prompt_length + chat.switch_position + 1)
             for reply, end in zip(replies, ends, strict=True)
         ]
-        ours = torch.cat([self.head.logits(one.x).argmax(1) for one in self.source.read(drawn)]).numpy()
+        ours = torch.cat([self.head.logits(one.x).argmax(1) for one in self.source.states(drawn)]).numpy()
         share = np.mean(ours == np.concatenate([reply.ids[reply.prompt_length :] for reply in drawn]))
         found = f"--model finds {share:.0%} of the server's greedy tokens likeliest"
         require(share >= AGREEMENT, f"the server holds another model, or a badly quantised one: {found}")

@@ -46,7 +46,7 @@ class Evidence:
     unseen_strange_breaks: States
 
 
-class Source:
+class SourceModel:
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self.checkpoint, self.chat, self.context, self.dtype = checkpoint, checkpoint.chat, checkpoint.context, dtype
         self.is_ours = is_ours(checkpoint.settings)
@@ -63,7 +63,7 @@ class Source:
     def block(self) -> LastBlock:
         return LastBlock.of(self.checkpoint) if self.is_ours else self.in_transformers[1]
 
-    def read(self, examples: list[Example]) -> Iterator[States]:
+    def states(self, examples: list[Example]) -> Iterator[States]:
         return read_states(self.sampler.model.model, examples) if self.is_ours else self.in_transformers[0](examples)
 
     def examples(self, rows: list[Row]) -> list[Example]:
@@ -79,10 +79,10 @@ class Source:
         count = np.searchsorted(np.cumsum([example.reply_length for example in excerpts]), tokens)
         copies = [sum(row["asked"] == "think" for row in group) for group in groups]
         replies = self.examples(longest) + excerpts[:count]
-        return reply_states(self.read, self.chat, [group[0] for group in groups], copies, replies)
+        return reply_states(self.states, self.chat, [group[0] for group in groups], copies, replies)
 
     def states_of_strangers(self, prompts: list[Row], replies: list[Row]) -> ReplyStates:
-        return reply_states(self.read, self.chat, prompts, [1] * len(prompts), self.examples(replies))
+        return reply_states(self.states, self.chat, prompts, [1] * len(prompts), self.examples(replies))
 
     def evidence(self, labels: Labels) -> Evidence:
         fitted = self.states_of_groups(labels.groups[: labels.fitted], EXCERPT_TOKENS)

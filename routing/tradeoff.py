@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from report.summary import all_tokens, with_interval
+from report.summary import affordable_rate, all_tokens, random_router, with_interval
 from report.tables import table
 from routing.exits import THRESHOLDS
 from routing.labels import Labels
@@ -24,20 +24,23 @@ def compare(labels: Labels, thinks: np.ndarray, changes: np.ndarray, members: li
     changes: [2, prompts], what the exit does to a thinking reply's reward and tokens.
     """
     weights, thinks = labels.weights(members), thinks[members]
-    rewards, tokens = weights @ labels.rewards[members], weights @ labels.tokens[members]  # [draws, modes]
-    gain, cost = rewards[:, 1] - rewards[:, 0], tokens[:, 1] - tokens[:, 0]
-    gained, spent = (thinks * (np.array([labels.gain, labels.cost]) + changes)[:, members]) @ weights.T
-    share = np.divide(spent, cost, out=weights @ thinks, where=cost != 0).clip(0, 1)  # of prompts, at random
+    by_mode = np.array([labels.rewards, labels.tokens, np.broadcast_to([0, 1], labels.tokens.shape)])[:, members]
+    never, always = (weights @ by_mode).transpose(2, 0, 1)  # each [reward, tokens and think rate; draws]
+    thinking = np.array([labels.gain + changes[0], labels.cost + changes[1], np.ones(len(labels.gain))])[:, members]
+    switch = never + (thinks * thinking) @ weights.T
+    blind = random_router(never, always, affordable_rate(never[1], always[1], switch[1]))
 
-    def router(rate: np.ndarray, gained: np.ndarray, spent: np.ndarray) -> Row:
-        values = {"reward": rewards[:, 0] + gained, "tokens": tokens[:, 0] + spent, "think_rate": rate}
-        return {name: with_interval(value) for name, value in values.items()}
-
-    blind = [router(rate, rate * gain, rate * cost) for rate in (np.zeros_like(share), np.ones_like(share), share)]
-    differences = {"gain": gain, "over_random": gained - share * gain, "reward_change": gained - gain}
-    differences["tokens_saved"] = (cost - spent) / tokens[:, 1]
-    differences["saved_by_exit"] = weights @ (thinks * -changes[1, members]) / tokens[:, 1]
-    routers = dict(zip(ROUTERS, [*blind, router(weights @ thinks, gained, spent)], strict=True))
+    routers = {
+        name: dict(zip(("reward", "tokens", "think_rate"), map(with_interval, values), strict=True))
+        for name, values in zip(ROUTERS, (never, always, blind, switch), strict=True)
+    }
+    differences = {
+        "gain": always[0] - never[0],
+        "over_random": switch[0] - blind[0],
+        "reward_change": switch[0] - always[0],
+        "tokens_saved": 1 - switch[1] / always[1],
+        "saved_by_exit": weights @ (thinks * -changes[1, members]) / always[1],
+    }
     return routers | {name: with_interval(values) for name, values in differences.items()}
 
 

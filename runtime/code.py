@@ -45,7 +45,8 @@ def checksums(script: Path, *more_folders: Path) -> dict[Path, str]:
     files = [script.resolve()]
     folders = [files[0].parent, *map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))]
     for file in files:  # which grows as we go
-        files += [new for new in dict.fromkeys(imported(file, [*folders, *more_folders])) if new not in files]
+        found = dict.fromkeys(imported(file, [*folders, *more_folders]))
+        files += [new for new in found if new not in (*files, ROOT / "prepare.py")]  # data counts by its contents
     return {file: analyse(file.read_bytes())[0] for file in files}
 
 

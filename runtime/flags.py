@@ -1,6 +1,7 @@
 """From the command line to `main(config)`: a dataclass's defaults, then a preset, then flags.
 
-A preset is a TOML file with one table for each command. Its entries become flags that are placed
+A preset is a TOML file with one table for each command. A copy of a trainer reads the table that its Config's
+`table` names, unless it has one of its own. A table's entries become flags that are placed
 before the user's own, so both pass the same checks and the user's win.
 """
 
@@ -51,9 +52,13 @@ def read_preset(preset: str, command: str = "") -> dict[str, dict[str, Any]]:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path}: {error}") from error
-    scripts = {file.stem for folder in (ROOT, ROOT / "recipes", Path()) for file in folder.glob("*.py")}
+    # A fork may have added commands, or deleted some that our own presets have tables for.
+    commands = {command, *(file.stem for folder in (ROOT, Path()) for file in folder.glob("*.py"))}
+    commands |= {
+        name for ours in ROOT.glob("presets/*.toml") for name in re.findall(r"(?m)^\[(\w+)]", ours.read_text())
+    }
     for name, table in tables.items():
-        known = isinstance(table, dict) and name in (command, *scripts)  # so a fork's own script can have one
+        known = isinstance(table, dict) and name in commands
         require(known, f"{path}: '{name}' is not a command's table, such as [sft] or [dpo_tr]")
     return tables
 
@@ -110,7 +115,8 @@ def parse(cls: Any, command: str, argv: list[str]) -> Any:
         preset = "tiny"
         say("No --model or --preset given: using the tiny preset.")
     seed = int(given.seed) if re.fullmatch(r"-?\d+", given.seed or "") else None
-    flags = [f"--preset={preset}", *preset_flags(preset, command, argv, seed)] if preset else []
+    table = command if not preset or command in read_preset(preset, command) else getattr(cls, "table", command)
+    flags = [f"--preset={preset}", *preset_flags(preset, table, argv, seed)] if preset else []
     try:
         with redirect_stderr(io.StringIO()) as complaint:
             config = tyro.cli(cls, args=flags + argv, prog=f"{command}.py")

@@ -45,7 +45,7 @@ def line(job: int, result: object) -> str:
     return f"{zlib.crc32(text.encode())} {text}\n"
 
 
-def read(journal: Path, fits: Fits | None = None) -> dict[int, Any]:
+def saved_results(journal: Path, fits: Fits | None = None) -> dict[int, Any]:
     done: dict[int, Any] = {}
     for path in sorted(journal.glob("*.jsonl")):
         with open(path, "rb") as file:
@@ -70,7 +70,7 @@ def share(
 
     `groups` has a number for each job. Jobs with the same number stay together, and groups go to the ranks in turn.
     """
-    done = ranks.once(lambda: read(journal, fits)) if journal else {}
+    done = ranks.once(lambda: saved_results(journal, fits)) if journal else {}
     jobs = [job for job, group in enumerate(groups) if group % ranks.size() == ranks.rank() and job not in done]
 
     def mine() -> dict[int, Any]:

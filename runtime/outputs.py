@@ -16,7 +16,7 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 from runtime import ranks
 from runtime.code import VERSION, code_of, provenance
@@ -30,21 +30,16 @@ ADVICE = "choose another --out, or give --overwrite"
 # Settings that leave the result the same, beyond rounding.
 INCIDENTAL = {"out", "preset", "overwrite", "accept_changes", "refresh", "rounds", "dry_run", "cache", "compile"}
 INCIDENTAL |= {"max_batch", "cache_tokens", "micro_batch_tokens", "activation_checkpointing", "save_every"}
-INCIDENTAL |= {
-    "keep_every",
-    "held_out",
-    "held_out_size",
-    "tensorboard",
-    "workers",
-    "key_variable",
-    "judge_key_variable",
-}
+INCIDENTAL |= {"keep_every", "held_out", "held_out_size", "tensorboard", "wandb", "workers"}
+INCIDENTAL |= {"key_variable", "judge_key_variable"}
 ACCEPTABLE = ("code", "reward", "task", "judge", "anchor")  # what --accept-changes accepts
+ADDED = ("think_budget", "answer_prefix")  # see Rules.added
+Identity = dict[str, Any]
 
 
 @dataclass
 class Record:
-    identity: dict[str, Any] = field(default_factory=dict)
+    identity: Identity = field(default_factory=dict)
     files: Collection[str] = ()  # those that the next result takes the place of
     complete: bool = False
     rounds: int | None = None  # of the model that a training run last wrote
@@ -54,29 +49,62 @@ class Record:
     version: str = VERSION
 
 
-class Output:
-    """Some files in a folder that others may share. The record, the lock and the journals are in its .sgt/KEY."""
+@dataclass(frozen=True)
+class Rules:
+    """What a command says of its output."""
 
-    def __init__(
-        self, config: Any, script: str, inputs: Mapping[str, object], folder: Path, key: str, names: Sequence[str]
-    ) -> None:
-        """`inputs` has the contents behind each flag that names one. `names` are the files known beforehand."""
-        self.config, self.inputs, self.folder, self.names = config, inputs, folder, names
-        self.script, self.path, self.scratch = Path(script).name, Path(config.out or folder), folder / ".sgt" / key
-        self.record_file, self.lock_file = self.scratch / "record.json", self.scratch / "lock"
+    names: Sequence[str]  # the files that are known beforehand
+    free_until_complete: Collection[str] = ()  # settings that may change while it is unfinished
+    may_rise: Collection[str] = ()  # settings that may be raised at any time
+    live: Collection[str] = ()  # inputs that are expected to change, and then it is simply made again
+    added: Collection[str] = ()  # settings that an earlier release lacked, so that its journals' names omit them
+    repeats: bool = False  # does it depend on something that no checksum covers?
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path  # which other outputs may share
+    scratch: Path  # for its journals
+    record: Path
+    lock: Path
+
+    @staticmethod
+    def within(folder: Path, key: str) -> "Place":
+        scratch = folder / ".sgt" / key
+        return Place(folder, scratch, scratch / "record.json", scratch / "lock")
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What will become of an output. It is decided once, from one reading of its folder."""
+
+    kind: Literal["new", "goes on", "finished", "replaces"]
+    record: Record  # as it was read
+    identity: Identity  # under which the work is done
+    changes: dict[str, str] = field(default_factory=dict)  # from the record's identity, each in a few words
+    note: str = ""  # for the user
+
+
+class Output:
+    """Rank 0 makes one and hands it to the others. It is refused then and there if its place holds other work."""
+
+    def __init__(self, config: Any, script: str, inputs: Mapping[str, object], place: Place, rules: Rules) -> None:
+        """`inputs` has the contents behind each flag that names one."""
+        self.config, self.inputs, self.place, self.rules = config, inputs, place, rules
+        self.folder, self.scratch = place.folder, place.scratch
+        self.script, self.path = Path(script).name, Path(config.out or place.folder)
+        self.is_report = isinstance(config, Reporting)
+        self.overwrite = config.overwrite or (config.refresh and self.is_report)
         settings = {name: value for name, value in asdict(config).items() if name not in INCIDENTAL}
-        self.identity: dict[str, Any] = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
-        self.mendable: Collection[str] = ()  # what may change as long as the output is not complete
-        self.raisable: Collection[str] = ()  # what may be raised at any time
-        self.added: Collection[str] = ("think_budget", "answer_prefix")  # which earlier journals' names omit
-        self.now = datetime.now()
-        self.repeats = False  # does it depend on something that no checksum covers?
-        self.overwrite = config.overwrite or (config.refresh and isinstance(config, Reporting))
+        self.asked: Identity = json.loads(json.dumps({**settings, **inputs, "code": code_of(Path(script))}))
+        self.fate = self.decide(self.asked, self.read_record())
+        self.identity, began = self.fate.identity, self.fate.kind == "goes on" and self.fate.record.began
+        self.began = datetime.fromisoformat(began) if began else datetime.now()  # the time that a template sees
 
     def read_record(self) -> Record:
         """An empty one if there is none, or if the file holds something else."""
         try:
-            saved = json.loads(self.record_file.read_bytes())["record"]
+            saved = json.loads(self.place.record.read_bytes())["record"]
             require(saved["format"] <= FORMAT, f"{self.path} has format {saved['format']}, from a later version")
             saved["files"] = [*saved["files"], *saved.get("replaced", ())]
             return Record(**{name: saved[name] for name in asdict(Record()) if name in saved})
@@ -84,7 +112,7 @@ class Output:
             return Record()
 
     def write_record(self, record: Record) -> None:
-        write_json(self.record_file, asdict(self.config) | {"record": asdict(record)})
+        write_json(self.place.record, asdict(self.config) | {"record": asdict(record)})
 
     def existing(self, names: Iterable[str]) -> list[str]:
         return sorted({name for name in names if any(file.stat().st_size for file in files_in(self.folder / name))})
@@ -92,34 +120,52 @@ class Output:
     def has_work(self, record: Record) -> bool:
         return bool(self.existing(record.files)) or any(self.scratch.glob("*/*.jsonl"))
 
-    def changes(self, record: Record) -> dict[str, str]:
-        """What differs from the identity under which the work so far was done, each in a few words."""
-        found = {}
-        # An upgrade is not an edit, though it is a reason to remake a finished report.
-        upgraded = record.version != VERSION and not (self.overwrite and record.complete and self.is_report)
-        for name, value in self.identity.items() if record.identity and self.has_work(record) else ():
+    def is_whole(self, record: Record) -> bool:
+        return record.complete and all((self.folder / name).exists() for name in record.files)
+
+    def edited(self, identity: Identity, record: Record) -> list[str]:
+        """The files whose code has changed. An upgrade is not an edit, though it is a reason to remake a report."""
+        if record.version != VERSION and not (self.overwrite and record.complete and self.is_report):
+            return []
+        return [file for file, checksum in identity["code"].items() if checksum not in str(record.identity.get("code"))]
+
+    def changes(self, identity: Identity, record: Record) -> dict[str, str]:
+        found = {"code": "other code in " + ", ".join(files)} if (files := self.edited(identity, record)) else {}
+        for name, value in identity.items():
             was, flag = record.identity.get(name, getattr(type(self.config), name, None)), name.replace("_", "-")
-            if was != value and name == "code" and not upgraded:
-                found[name] = "other code in " + ", ".join(file for file in value if value[file] not in str(was))
-            elif was != value and name != "code":
+            if was != value and name != "code":
                 found[name] = f"other contents in --{flag}" if name in self.inputs else f"{name} {was}, not {value}"
         return found
 
-    @property
-    def is_report(self) -> bool:
-        return isinstance(self.config, Reporting)
-
-    def obstacle(self, record: Record) -> str | None:
+    def obstacle(self, fate: Fate) -> str | None:
         """Why the work cannot go on from what the folder holds."""
-        if not record.identity and (others := self.existing(self.names)):
+        rules, record = self.rules, fate.record
+        if not record.identity and (others := self.existing(rules.names)):
             return f"{self.folder / others[0]} already holds other data: {ADVICE}"
-        for name, difference in self.changes(record).items():
-            accepted = name in ACCEPTABLE and self.config.accept_changes
-            raised = name in self.raisable and self.identity[name] > record.identity[name]
-            if not (accepted or raised or (name in self.mendable and not record.complete)):
+        for name, difference in fate.changes.items():
+            accepted = name in rules.live or (name in ACCEPTABLE and self.config.accept_changes)
+            raised = name in rules.may_rise and fate.identity[name] > record.identity[name]
+            if not (accepted or raised or (name in rules.free_until_complete and not record.complete)):
                 advice = "give --accept-changes to go on, " + ADVICE if name in ACCEPTABLE else ADVICE
                 return f"{self.path} was made with {difference}: {advice}"
         return None
+
+    def decide(self, identity: Identity, record: Record) -> Fate:
+        if getattr(self.config, "dry_run", False):
+            return Fate("new", record, identity)
+        has_work, whole = bool(record.identity) and self.has_work(record), self.is_whole(record)
+        changes = self.changes(identity, record) if has_work else {}
+        fate = Fate("goes on" if has_work else "new", record, identity, changes)
+        only_library = changes.keys() == {"code"} and self.script not in self.edited(identity, record)
+        if whole and only_library and self.config.refresh and not self.is_report:
+            return replace(fate, kind="finished", note=f"Keeping {self.path}, which was made with {changes['code']}.")
+        if obstacle := self.obstacle(fate):
+            self.require_not_inputs([*self.rules.names, *record.files], record)
+            require(self.overwrite, obstacle)
+            return replace(fate, kind="replaces", changes={})
+        if whole and not changes and not self.rules.repeats:
+            return replace(fate, kind="finished")
+        return replace(fate, kind="replaces") if record.complete and "code" in changes and self.is_report else fate
 
     def require_not_inputs(self, names: Iterable[str], record: Record) -> None:
         inputs = [path.resolve() for given in input_paths(self.config) for path in (given, given / "model")]
@@ -129,29 +175,10 @@ class Output:
             clash = inside or any(given.is_relative_to(path) for given in inputs if given.exists())
             require(not clash, f"the output {self.folder / name} is also an input: choose another --out")
 
-    def is_finished(self) -> bool:
-        """Refuses an output that is someone else's."""
-        record = self.read_record()
-        changes, whole = self.changes(record), record.complete and all((self.folder / n).exists() for n in record.files)
-        only_library = changes.keys() == {"code"} and self.script not in changes["code"]
-        if whole and only_library and self.config.refresh and not self.is_report:
-            say(f"Keeping {self.path}, which was made with {changes['code']}.")
-            return True
-        if obstacle := self.obstacle(record):
-            self.require_not_inputs([*self.names, *record.files], record)
-            require(self.overwrite, obstacle)
-        return whole and not changes and not self.repeats
-
     def says_finished(self) -> bool:
-        """All ranks call this, and the other methods that a command uses: `claimed`, `writing` and `write`."""
-        if finished := ranks.once(self.is_finished):
-            say(f"{self.path} is already made.")
-        return finished
-
-    def began(self) -> datetime:
-        record = self.read_record()
-        goes_on = record.began and self.has_work(record) and not self.obstacle(record)
-        return datetime.fromisoformat(str(record.began)) if goes_on else self.now
+        if self.fate.kind == "finished":
+            say(f"{self.fate.note}\n{self.path} is already made.".strip())
+        return self.fate.kind == "finished"
 
     def set_aside(self, names: Iterable[str]) -> None:
         if names := list(names):
@@ -160,29 +187,31 @@ class Output:
                 os.renames(self.folder / name, aside / name)
             say(f"Moved {', '.join(names[:4])}{' and more' if names[4:] else ''} to {aside}")
 
-    def start_afresh(self, record: Record) -> Record:
+    def start_afresh(self) -> Record:
         """The old files stay where they are until the new ones are ready."""
         self.set_aside(str(journal.relative_to(self.folder)) for journal in self.scratch.glob("*-*/"))
-        return Record(files=self.existing([*self.names, *record.files]))
+        return Record(files=self.existing([*self.rules.names, *self.fate.record.files]))
+
+    def go_on(self) -> Record:
+        return self.fate.record
 
     def begin(self) -> None:
-        require(not self.is_finished(), f"another job has just finished {self.path}")
-        record, began = self.read_record(), self.began().isoformat()
-        if self.obstacle(record) or (record.complete and "code" in self.changes(record) and self.is_report):
-            record = self.start_afresh(record)
-        start = provenance() | {"accepted": list(self.changes(record).values())}
+        require(self.read_record() == self.fate.record, f"another job has just written {self.path}: run this again")
+        record = self.start_afresh() if self.fate.kind == "replaces" else self.go_on()
+        start = provenance() | {"accepted": [] if self.fate.kind == "replaces" else list(self.fate.changes.values())}
         history = record.history if record.history[-1:] == [start] else [*record.history, start]
-        self.write_record(Record(self.identity, record.files, False, record.rounds, history, began))
+        self.write_record(Record(self.identity, record.files, False, record.rounds, history, self.began.isoformat()))
         if self.path.is_file() and not self.path.stat().st_mode & 0o044:  # its journals are as private as it is
             self.scratch.chmod(0o700)
 
     def claimed(self) -> AbstractContextManager:
-        """Hold the output against other jobs."""
-        return ranks.exclusive(self.lock_file, self.path, self.begin)
+        """Hold the output against other jobs. All ranks call this, and `writing` and `write` too."""
+        return ranks.exclusive(self.place.lock, self.path, self.begin)
 
     def journal(self, name: str, unused: Collection[str] = ()) -> Path:
         """A folder of partial results, which stay valid whatever becomes of the `unused` settings."""
-        unset = [name for name in self.added if self.identity.get(name) == getattr(type(self.config), name, None)]
+        added = (*ADDED, *self.rules.added)
+        unset = [name for name in added if self.identity.get(name) == getattr(type(self.config), name, None)]
         used = sorted((key, value) for key, value in self.identity.items() if key not in ("code", *unused, *unset))
         return self.scratch / f"{name}-{fingerprint(used)}"
 
@@ -224,15 +253,15 @@ class Output:
 
     def complete(self) -> None:
         self.write_record(replace(self.read_record(), complete=True))
-        for journal in () if self.repeats else self.scratch.glob("*-*/"):
+        for journal in () if self.rules.repeats else self.scratch.glob("*-*/"):
             remove(journal)
 
 
 class Stream(Output):
     """A device or a pipe. It is written to, and has no record, so nothing resumes."""
 
-    def is_finished(self) -> bool:
-        return False
+    def decide(self, identity: Identity, record: Record) -> Fate:
+        return Fate("new", record, identity)
 
     def claimed(self) -> AbstractContextManager:
         return nullcontext()
@@ -244,16 +273,16 @@ class Stream(Output):
         if ranks.rank() == 0:
             with TemporaryDirectory() as draft, open(self.path, "ab") as stream:
                 fill(Path(draft))
-                stream.write(Path(draft, self.names[0]).read_bytes())
+                stream.write(Path(draft, self.rules.names[0]).read_bytes())
 
 
-def file_output(config: Any, script: str, inputs: Mapping[str, object]) -> Output:
-    """For a command whose --out is one file. Its name in a draft is `output.names[0]`."""
+def file_output(config: Any, script: str, inputs: Mapping[str, object], **rules: Any) -> Output:
+    """For a command whose --out is one file. Its name in a draft is `output.rules.names[0]`."""
     path = Path(config.out)
     if path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/")):
-        return Stream(config, script, inputs, path.parent, path.name, [path.name])
+        return Stream(config, script, inputs, Place.within(path.parent, path.name), Rules([path.name], **rules))
     is_table = Path(path.name.lower().removesuffix(".gz")).suffix in (".csv", ".tsv", ".parquet")
     require(not is_table, f"the output is JSON Lines, so {path} should end in .jsonl")
     require(not path.is_dir(), f"{path} is a folder, not a file")
     path = path.resolve()
-    return Output(config, script, inputs, path.parent, path.name, [path.name])
+    return Output(config, script, inputs, Place.within(path.parent, path.name), Rules([path.name], **rules))

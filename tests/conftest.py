@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -84,27 +85,6 @@ def trained(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def checker(smollm, tmp_path_factory):
-    import stand_ins
-
-    return stand_ins.checker(smollm, tmp_path_factory.mktemp("checker"))
-
-
-@pytest.fixture(scope="session")
-def with_exit(checker, tmp_path_factory):
-    """What `switch.py --early-exit` makes of that stand-in, from all but ten prompts of each kind."""
-    import switch
-    from helpers import command, write_rows
-    from stand_ins import FLAGS, SUMS
-
-    folder = tmp_path_factory.mktemp("exit")
-    rows = [{"prompt": text, "answer": "0" if text in SUMS else "red"} for text in SUMS[10:] + FLAGS[10:]]
-    data = write_rows(folder / "prompts.jsonl", rows)
-    command(switch, model=checker, data=data, reward="exact", early_exit=True, max_new_tokens=80, out=folder / "out")
-    return folder / "out"
-
-
 @pytest.fixture
 def kernels(monkeypatch):
     """Send CPU tensors through the Triton kernels too."""
@@ -156,3 +136,10 @@ def hub(tmp_path, monkeypatch):
     make(tmp_path / "hub")
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo, **options: tmp_path / "hub" / repo)
     return tmp_path / "hub"
+
+
+@pytest.fixture(scope="session")
+def converter():
+    if not (os.environ.get("SGT_GGUF_CONVERTER") and shutil.which("llama-server")):
+        pytest.skip("needs llama-server on the PATH, and convert_hf_to_gguf.py named in SGT_GGUF_CONVERTER")
+    return Path(os.environ["SGT_GGUF_CONVERTER"])

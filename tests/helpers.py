@@ -4,12 +4,17 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import tarfile
+import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,15 +25,16 @@ import sft
 from ops.attention import packed_attention
 from ops.packing import Example, flatten
 from ops.shards import gather
-from recipes import experiment
 from runtime import ranks
 from runtime.device import device
 from runtime.flags import flags_of, parse
+from runtime.log import UserError
 from sample import Sampler
 from text.prompts import Sample, encode_prompts
 from training import sharding
 from training.batches import detached, totals
 from training.pairs import Pair
+from training.variants import Variants
 from weights import checkpoint, export, toy
 from weights.hybrid import with_switch
 
@@ -98,10 +104,14 @@ def sft_loss(model, examples, budget):
 
 def dpo_metrics(policy, reference, pairs, config, **options):
     shares = []
-    for terms in dpo_tr.losses(policy, reference, pairs, config, **options):
+    for terms in dpo_tr.losses(policy, reference, pairs, config.alpha, config, Variants(config, **options)):
         sharding.backward(terms["loss"])
         shares.append(detached(terms))
     return totals(shares)
+
+
+def pair_losses(log_ratios, pairs, config):
+    return dpo_tr.pair_losses(log_ratios, pairs, config.alpha, config, Variants(config))
 
 
 def halves(pairs):
@@ -113,7 +123,7 @@ def interrupt(monkeypatch, owner, name, call, action=None):
     real, calls = getattr(owner, name), []
 
     def counted(*args, **options):
-        calls.append(None)
+        calls.append(args)
         if len(calls) == call:
             if not action:
                 raise KeyboardInterrupt
@@ -214,30 +224,24 @@ def command(module, **flags):
     module.main(parse(module.Config, module.__name__.rpartition(".")[2], argv))
 
 
-def recipe(tmp_path, **flags):
-    """Run train.sh's real shell recipe, with each command that it starts in this process. Returns their flags."""
-    asked, answered, python, ran = tmp_path / "asked", tmp_path / "answered", tmp_path / "python", []
-    for pipe in (asked, answered):
-        pipe.unlink(missing_ok=True)
-        os.mkfifo(pipe)
-    relay = f'printf "%s\\0" "$@" > {asked}; exit $(cat {answered})'
-    python.write_text(f'#!/bin/bash\nif [ "$1" = -m ]; then exec {sys.executable} "$@"; fi\n{relay}\n')
-    python.chmod(0o755)
-    config = parse(experiment.Config, "experiment", flags_of(flags))
-    env = os.environ | experiment.variables(config) | {"PYTHON": str(python)}
-    script = f"bash {ROOT}/recipes/{'compare' if config.compare else 'train'}.sh; status=$?; : > {asked}; exit $status"
-    with subprocess.Popen(["bash", "-c", script], env=env) as process:
-        while words := asked.read_text().split("\0")[:-1]:
-            status, name = 1, Path(words[0]).stem
-            try:
-                ran.append(parse(import_module(name).Config, name, words[1:]))
-                import_module(name).main(ran[-1])
-                status = 0
-            except Exception:
-                traceback.print_exc()
-            answered.write_text(str(status))
-    assert process.returncode == 0
-    return ran
+def in_process(script, argv):
+    """What a pipeline's `launch` does, without a new process."""
+    module = import_module(script)
+    try:
+        module.main(parse(module.Config, script, argv))
+    except UserError:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def recipe(**flags):
+    """Follow train.sh's recipe, with each command in this process. Returns their flags."""
+    from recipes import experiment
+
+    with patch("recipes.pipeline.launch", side_effect=in_process) as launched:
+        command(experiment, **flags)
+    return [parse(import_module(name).Config, name, argv) for (name, argv), _ in launched.call_args_list]
 
 
 def launch(script, *args, ranks=None, **options):
@@ -263,3 +267,46 @@ def can_sandbox():
     """Is bubblewrap here, and does this machine let it make namespaces? Many containers do not."""
     plain = ["bwrap", "--unshare-all", "--unshare-user", "--ro-bind", "/", "/", "true"]
     return bool(shutil.which("bwrap")) and subprocess.run(plain, capture_output=True).returncode == 0
+
+
+def unpack(name):
+    """What an earlier release stored, into the current folder."""
+    with tarfile.open(ROOT / f"tests/core/{name}.tar.gz") as archive:
+        archive.extractall(filter="data")
+
+
+@contextmanager
+def serving(*words):
+    """A client of llama-server."""
+    import openai
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([*words, "--port", str(port), "-t", "1"], stderr=subprocess.DEVNULL) as process:
+        try:
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+            while not answers(client):
+                assert process.poll() is None, "llama-server did not start"
+                time.sleep(0.2)
+            yield client
+        finally:
+            process.terminate()
+
+
+def answers(client):
+    import openai
+
+    try:
+        return client.with_options(max_retries=0).completions.create(model="", prompt="a", max_tokens=1)
+    except openai.APIError:
+        return False
+
+
+def copy_of_project(folder, *left_out):
+    """`left_out` are names at its root."""
+    made = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "runs", "build")
+    return Path(
+        shutil.copytree(
+            ROOT, folder, ignore=lambda at, names: {*made(at, names), *(left_out if at == str(ROOT) else ())}
+        )
+    )

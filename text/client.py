@@ -16,7 +16,7 @@ from pathlib import Path
 from threading import Lock
 
 from runtime.log import UserError, optional_import, progress, require
-from text.chats import said
+from text.chats import reply_text
 from text.rows import Row, checked, parse_json
 
 RETRIES = 5
@@ -88,7 +88,7 @@ class Store:
 
 def read_completion(body: Row) -> Completion:
     choice = body["choices"][0]
-    reply = said(checked(choice["message"]) | {"finish_reason": choice.get("finish_reason")})
+    reply = reply_text(checked(choice["message"]) | {"finish_reason": choice.get("finish_reason")})
     return Completion(reply.thought, reply.answer.strip(), reply.error)
 
 
@@ -109,16 +109,6 @@ class Client:
     def body(self, **fields: object) -> Row:
         fields = {"model": self.model} | fields | self.fields
         return {name: value for name, value in fields.items() if value is not None}
-
-    def models(self) -> dict[str, Row]:
-        """What the server lists, by name."""
-        try:
-            return {model["id"]: model for model in self.api.get("/models", cast_to=object)["data"]}
-        except (self.openai.APIError, LookupError, TypeError) as error:
-            cause = str(getattr(error, "status_code", "no answer"))
-            raise UserError(
-                f"--url lists no models ({cause}): it must end in /v1, and may need --key-variable"
-            ) from error
 
     def post(
         self, body: Row, path: str = "/chat/completions", read: Callable[[Row], Completion] = read_completion

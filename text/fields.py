@@ -1,4 +1,4 @@
-"""The names in a row that carry a meaning, in the layouts of OpenAI, Anthropic, ShareGPT, Alpaca, TRL, verl,
+"""The names in a row that carry a meaning, in our layout and those of OpenAI, Anthropic, ShareGPT, Alpaca, TRL, verl,
 LLaMA-Factory and ms-swift. Each is either honoured or refused by name. Any other field passes through.
 """
 
@@ -26,6 +26,11 @@ NO_EFFECT = {"tool_choice": "auto", "response_format": {"type": "text"}}  # whic
 LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
 LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts", "trials"}
 NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
+IN_CELLS = {*LISTS, *NUMBERS}
+
+# These send a row to layouts/: a wrapper if it holds an object, and the others always.
+WRAPPERS = {"body", "params", "request", "result", "response", "reward_model"}
+FOREIGN = {"conversations", "conversation", "system_prompt", "custom_id", "kto_tag", "label", "value", *WEIGHTS}
 
 KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *TEMPLATED, *UNSUPPORTED, *LISTS, *NUMBERS}
 KNOWN |= {"id", "answer", "domain", "category", "baseline", "role", "content"}

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, NoReturn, TypeVar
 
 from runtime.files import replacing
-from runtime.log import UserError, require
+from runtime.flags import ROOT
+from runtime.log import UserError, optional_import, require
 from text.fields import KNOWN
 
 Row = dict[str, Any]
@@ -27,6 +29,18 @@ UNREAD = {b"PK\3\4": "a workbook or a zip file", b"\xff\xfe": "UTF-16 text", b"\
 
 class Unparsed(str):
     """A line of JSON. Its fault, if it has one, is then that of one row and not of the file."""
+
+
+def has_layouts() -> bool:
+    return (ROOT / "layouts/__init__.py").exists()
+
+
+def layouts(what: str) -> ModuleType:
+    """The core's one hand-over to a part. Our own rows never need it, so a fork may delete that folder."""
+    require(has_layouts(), f"only layouts/ can read {what}: give JSON Lines, with a 'prompt' or 'messages'")
+    import layouts
+
+    return layouts
 
 
 def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
@@ -49,6 +63,15 @@ def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
             first = False
 
 
+def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
+    parquet = optional_import("pyarrow.parquet", "reading parquet")
+    try:
+        for batch in parquet.ParquetFile(file, buffer_size=1 << 20).iter_batches(256):
+            yield from json.loads(json.dumps(batch.to_pylist(), default=str))  # dates and the like become text
+    except (ValueError, OSError) as error:
+        raise UserError(f"not a whole parquet file ({error})") from error
+
+
 def placed_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Each row with its place in the file. NEXT in place of a row tells where the reading has got to."""
     with open(path, "rb") as raw:
@@ -60,9 +83,7 @@ def placed_rows(path: Path) -> Iterator[tuple[str, Any]]:
         if not (separator or start.startswith(b"PAR1")):
             yield from json_rows(text)
             return
-        from text import tables
-
-        rows = tables.csv_rows(text, separator, MAX_LINE) if separator else tables.parquet_rows(file)
+        rows = layouts("a table").csv_rows(text, separator, MAX_LINE) if separator else parquet_rows(file)
         for number, row in enumerate(rows, 1):
             yield f"data row {number}", row
             yield f"data row {number + 1}", NEXT

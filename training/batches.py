@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from model import Record
+from model import LoadHook
 from ops.packing import Example, joined, lay_out, pack
 from runtime import ranks
 from runtime.device import device
@@ -30,7 +30,7 @@ def micro_batches(items: Sequence[T], lengths: Sequence[int], budget: int) -> li
 
 
 def reply_logprobs(
-    model: Callable[..., Tensor], examples: list[Example], record: Record | None = None, temperature: float = 1
+    model: Callable[..., Tensor], examples: list[Example], record: LoadHook | None = None, temperature: float = 1
 ) -> Tensor:
     """The log-prob of every reply token of the examples, end to end, from one packed forward pass.
 

@@ -10,21 +10,14 @@ import torch
 
 from graders import ATHENE, parts
 from runtime import journal
-from runtime.files import digest, fingerprint, write_text
-from runtime.log import require
+from runtime.files import digest, write_text
 from runtime.outputs import Record
-from training import state
-from weights.checkpoint import Checkpoint
-
-
-def wrote(file: Path) -> bool:
-    return file.is_file() and b'"data_sha256":' in file.read_bytes()
 
 
 def record(run: Any) -> Record:
     """Whatever format 1 did not note counts as unchanged."""
-    old, config = json.loads(run.record_file.read_bytes()), run.config
-    identity = {name: old.get(name, getattr(type(config), name, None)) for name in run.identity}
+    old, config = json.loads(run.place.record.read_bytes()), run.config
+    identity = {name: old.get(name, getattr(type(config), name, None)) for name in run.asked}
     unstated = "bf16" if torch.cuda.is_available() else "fp32"
     identity |= {"dtype": unstated if config.dtype == "auto" else config.dtype, "switch": "bare"}
 
@@ -38,27 +31,20 @@ def record(run: Any) -> Record:
     model, function = Path(config.model), Path(parts(reward)[-1].rpartition(":")[0])
     run_folder = model.parent if model.name == "model" else model
     same = {
-        "data": old["data_sha256"] == run.identity["data"],
+        "data": old["data_sha256"] == run.asked["data"],
         "model": unchanged("model", run_folder / "config.json", "model_config_sha256"),
         "reward": unchanged("reward", function, "reward_sha256")
         and old.get("reward", "").partition(".py:")[2] == reward.partition(".py:")[2],
     }
-    identity |= {name: run.identity[name] if same.get(name, True) else None for name in run.inputs}
+    identity |= {name: run.asked[name] if same.get(name, True) else None for name in run.inputs}
     whole = (run.folder / "model").exists()
     return Record(identity, complete=whole, rounds=old.get("rounds") if whole else None, format=1, version="0.1.0")
 
 
-def check_weights(saved: Path, source: Checkpoint) -> None:
-    """Its state knew the starting model by the first values of each weight."""
-    if base := state.read(saved).get("base"):
-        starts = [(name, weight.flatten()[:64].tolist()) for name, weight in sorted(source.weights.items())]
-        require(base == fingerprint(starts), f"the weights of {source.name} have changed since {saved} was saved")
-
-
 def upgrade(run: Any) -> None:
     """Its journals had no checksums, held ids as base64, and knew a reward by the start of its file's hash."""
-    mark = json.loads(run.record_file.read_bytes()).get("reward_sha256", "")[:8]
-    same_reward = "reward" not in run.changes(record(run))
+    mark = json.loads(run.place.record.read_bytes()).get("reward_sha256", "")[:8]
+    same_reward = "reward" not in run.fate.changes
     for folder in run.scratch.glob("round-*"):
         replies, rewards = run.journals(int(folder.name.removeprefix("round-")))
         for old, new in [(replies, replies), *([(folder / f"rewards-{mark}", rewards)] if same_reward else [])]:

@@ -21,6 +21,8 @@ class Training(Preset, Writing, Computing):
     """Seconds between saves of the state to resume from. SIGTERM and Ctrl-C save it too."""
     tensorboard: bool = False
     """Write the metrics to OUT/tensorboard too."""
+    wandb: bool = False
+    """Send the settings and metrics to Weights & Biases too, in the project that WANDB_PROJECT names."""
 
     def __post_init__(self) -> None:
         require_positive(self, "micro_batch_tokens")

@@ -79,9 +79,9 @@ def load_reference(
     return lora.without_adapters(policy) if config.lora else load(source, dtype, frozen=True, compile=config.compile)
 
 
-def adamw(model: LanguageModel, lr: float, momentum: float = 0.9) -> torch.optim.AdamW:
+def adamw(model: LanguageModel, lr: float) -> torch.optim.AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trained, lr=lr, betas=(momentum, 0.999), weight_decay=0.0, fused=True)
+    return torch.optim.AdamW(trained, lr=lr, weight_decay=0.0, fused=True)
 
 
 def backward(loss: Tensor) -> None:

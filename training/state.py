@@ -1,4 +1,4 @@
-"""The state that a run resumes from: the weights that train, Adam's moments, and a position in the run.
+"""The state that a run resumes from: the weights that train, Adam's moments, a position, and what a fork keeps.
 
 Nothing else is needed, because the order of the data and every random draw follow from the seed and that position.
 """
@@ -6,6 +6,7 @@ Nothing else is needed, because the order of the data and every random draw foll
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ops.shards import fill, local
+from model import LanguageModel
+from ops.shards import fill, is_sharded, local
 from runtime import ranks
-from runtime.files import digest, files_in, remove, replacing, sync, write_json
-from runtime.log import UserError, require
+from runtime.files import digest, files_in, fingerprint, remove, replacing, sync, write_json
+from runtime.log import UserError, is_main, require
 from runtime.outputs import FORMAT
 from text.rows import Row
 
@@ -29,7 +31,7 @@ def latest(folder: Path) -> Path | None:
     return max(folder.glob("state-*[0-9]"), key=lambda path: int(path.name.split("-")[1]), default=None)
 
 
-def read(path: Path) -> Row:
+def header(path: Path) -> Row:
     try:
         state = json.loads((path / "state.json").read_bytes())
         require(state["format"] <= FORMAT, f"{path} has format {state['format']}, and this version reads {FORMAT}")
@@ -40,30 +42,74 @@ def read(path: Path) -> Row:
 
 def verify(path: Path) -> None:
     """The ranks share the work."""
-    for name, checksum in list(read(path).get("checksums", {}).items())[ranks.rank() :: ranks.size()]:
+    for name, checksum in list(header(path).get("checksums", {}).items())[ranks.rank() :: ranks.size()]:
         require(digest(path / name) == checksum, f"{path} is damaged: {name} does not match its checksum")
+
+
+def check_base(path: Path, weights: dict[str, Tensor]) -> None:
+    """A state of format 1 knew the starting model by the first values of each weight."""
+    if base := header(path).get("base"):
+        starts = [(name, weight.flatten()[:64].tolist()) for name, weight in sorted(weights.items())]
+        require(base == fingerprint(starts), f"the starting model's weights have changed since {path} was saved")
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def restore(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+@dataclass(frozen=True)
+class Trainee:
+    """All that training changes."""
+
+    model: LanguageModel
+    optimizer: torch.optim.Optimizer
+    kept: Row  # a fork's own
+
+    def kept_tensors(self) -> dict[str, Tensor]:
+        tensors = {name: value for name, value in self.kept.items() if isinstance(value, Tensor)}
+        for name, module in self.kept.items():
+            tensors |= module.state_dict(prefix=f"{name}.") if isinstance(module, nn.Module) else {}
+        return {f"kept/{name}": tensor for name, tensor in tensors.items()}
+
+    def plain_values(self) -> Row:
+        """A copy of the other kept values, which must come back from JSON as they were."""
+        values = {name: value for name, value in self.kept.items() if not isinstance(value, Tensor | nn.Module)}
+        copy = json.loads(json.dumps(values, default=repr, skipkeys=True))
+        for name, value in values.items():
+            kinds = "a tensor, a module, or numbers, texts, lists and dicts with texts as keys"
+            require(copy[name] == value, f"a run cannot keep '{name}', as it keeps only {kinds}: {value!r:.60}")
+        return copy
+
+    def marks(self) -> object:
+        """These differ once anything that is kept has changed."""
+        return self.plain_values(), [
+            (tensor._version, local(tensor).data_ptr()) for tensor in self.kept_tensors().values()
+        ]
+
+
+def restore(path: Path, trainee: Trainee) -> None:
     """Join the saved rows one tensor at a time and split them anew, so the number of ranks may have changed."""
     try:
         shards = [load_file(file) for file in sorted(path.glob("shard-*.safetensors"))]
 
         def filled(tensor: Tensor, key: str) -> Tensor:
-            whole = torch.cat([shard[key] for shard in shards])
+            parts = [shard[key] for shard in shards if key in shard]
+            whole = torch.cat(parts) if parts[1:] else parts[0]
             require(whole.shape == tensor.shape, f"{path} is damaged: {key} has the wrong shape")
             return fill(tensor, whole)
 
-        for name, parameter in trained(model).items():
+        for name, parameter in trained(trainee.model).items():
             filled(parameter, f"{name}/weight")
             if f"{name}/step" in shards[0]:
                 moments = {kind: filled(torch.empty_like(parameter), f"{name}/{kind}") for kind in MOMENTS}
                 steps = shards[0][f"{name}/step"].to(parameter.device, copy=True)
-                optimizer.state[parameter] = moments | {"step": steps}
+                trainee.optimizer.state[parameter] = moments | {"step": steps}
+        tensors = trainee.kept_tensors()
+        lost = min((key for key in shards[0] if key.startswith("kept/") and key not in tensors), default=None)
+        require(not lost, f"{path} holds {lost}: put it among the kept values before training starts")
+        for key in tensors.keys() & shards[0].keys():
+            filled(tensors[key], key)
+        trainee.kept.update(header(path).get("kept", {}))
     except (ValueError, LookupError, SafetensorError) as error:
         raise UserError(f"{path} is damaged: {error!r}") from error
 
@@ -71,8 +117,8 @@ def restore(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> N
 class Saver:
     """Training waits only for a copy into host memory. A thread writes it, with a process group of its own."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.folder, self.model, self.optimizer = folder, model, optimizer
+    def __init__(self, folder: Path, trainee: Trainee) -> None:
+        self.folder, self.trainee = folder, trainee
         self.group = dist.new_group(backend="gloo", timeout=timedelta(hours=2)) if ranks.size() > 1 else None
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
@@ -88,12 +134,14 @@ class Saver:
 
     def save(self, state: Row) -> None:
         self.wait()
-        tensors = {}
-        if ranks.rank() < ranks.node_size():  # nodes hold copies of one another, so only the first one writes
-            for name, parameter in trained(self.model).items():
-                for kind, tensor in ({"weight": parameter} | self.optimizer.state.get(parameter, {})).items():
-                    tensors[f"{name}/{kind}"] = local(tensor).detach().to("cpu", copy=True)
-        self.writing = self.thread.submit(self.write, state, tensors)
+        trainee = self.trainee
+        tensors = {key: tensor for key, tensor in trainee.kept_tensors().items() if is_sharded(tensor) or is_main()}
+        for name, parameter in trained(trainee.model).items():
+            for kind, tensor in ({"weight": parameter} | trainee.optimizer.state.get(parameter, {})).items():
+                tensors[f"{name}/{kind}"] = tensor
+        writes = ranks.rank() < ranks.node_size()  # nodes hold copies of one another, so only the first one does
+        copies = {key: local(tensor).detach().to("cpu", copy=True) for key, tensor in tensors.items() if writes}
+        self.writing = self.thread.submit(self.write, state | {"kept": trainee.plain_values()}, copies)
 
     def write(self, state: Row, tensors: dict[str, Tensor]) -> None:
         """A state appears whole or not at all, and only then are older ones and their rounds' journals deleted."""
@@ -114,7 +162,7 @@ class Saver:
         def publish() -> None:
             write_json(draft / "state.json", state | {"checksums": {k: v for part in sums for k, v in part.items()}})
             journals = (file for folder in self.folder.glob("round-*") for file in files_in(folder))
-            sync(self.folder.parent / "metrics.jsonl", *journals)
+            sync(*self.folder.parent.glob("*.jsonl"), *journals)
             stack.close()  # the draft becomes the state
             for old in self.folder.iterdir():
                 kind, _, number = old.name.rpartition("-")

@@ -1,0 +1,46 @@
+"""Rows as APIs, logs and tables hold them: inside a wrapper, with keys in any case, or with lists as text."""
+
+import json
+import re
+from contextlib import suppress
+
+from text import fields
+from text.chats import Unusable
+from text.rows import Row
+
+WRAPPING = ("custom_id", "body", "params", "request", "result")
+
+
+def unwrapped(row: Row) -> Row:
+    """The request or the reply inside a row of a batch API's file, or of a server's log."""
+    rest = {name: value for name, value in row.items() if name not in WRAPPING}
+    rest |= {"id": row["custom_id"]} if "custom_id" in row else {}
+    match row:
+        case (
+            {"body": {"messages": _} as sent}
+            | {"params": {"messages": _} as sent}
+            | {"request": {"messages": _} as sent}
+        ):
+            return unwrapped(sent | rest)
+        case {"response": {"body": {"choices": [reply]}} | {"choices": [reply]}}:
+            return rest | {"response": reply.get("message", reply.get("text")), "finish": reply.get("finish_reason")}
+        case {"object": "chat.completion" | "text_completion", "choices": [_] as choices}:  # whose id is the server's
+            return unwrapped(rest | {"id": row.get("custom_id"), "choices": None, "response": {"choices": choices}})
+        case {"result": {"message": {"content": _} as message}}:
+            return rest | {"response": message}
+        case {"custom_id": name, "response": dict() | None} | {"custom_id": name, "result": _}:
+            raise Unusable(f"the request {name} failed, or does not hold exactly one reply: ask it again, or remove it")
+    return row
+
+
+def with_our_keys(row: Row) -> Row:
+    """The keys that we know in lower case, and their lists and numbers decoded if a table made them text."""
+    result = {}
+    for key, value in unwrapped(row).items():
+        name = key.strip().casefold()
+        name = name if name in fields.KNOWN and name not in row else key
+        if isinstance(value, str) and name in fields.IN_CELLS:
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value) if name in fields.LISTS or re.fullmatch(r"-?\d+", value) else float(value)
+        result[name] = value
+    return result
