@@ -11,6 +11,7 @@ The exit is the same four steps at each paragraph break of a thought. routing/se
 """
 
 import os
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,18 +25,21 @@ from reward import identify_reward
 from routing import check, edit, exits, replies, requests, rewards, rule, saved, tradeoff
 from routing.edit import Edit
 from routing.labels import FEWEST, Labels, labelled
+from routing.replies import Asker
 from routing.rewards import Scorer
+from routing.saved import Store
 from routing.settings import POINT, SCORING, Config, as_served
-from routing.source import SourceModel, require_editable
+from routing.source import SourceModel, require_editable, require_hybrid
 from runtime import flags, ranks
 from runtime.device import now
-from runtime.files import digest
-from runtime.log import UserError, require, say
+from runtime.files import digest, fingerprint
+from runtime.log import require, say
 from runtime.outputs import Output, Place, Rules
 from sample import sample
+from text.overlap import prompt_key
 from text.prompts import Prompt
 from text.replies import penalised
-from text.rows import Row, read_rows, without_hidden_tests, write_rows
+from text.rows import Row, grouped, read_rows, write_rows
 from training.run import prepare_if_lacking
 from weights import checkpoint
 from weights.architecture import text_part
@@ -72,33 +76,32 @@ def fit(source: SourceModel, labels: Labels, config: Config, early_exit: bool) -
     return Fit(summary, chosen.thinks, check.failure(summary["check"]), written, closed)
 
 
-def real_answers(source: SourceModel, labels: Labels, found: Fit, score: Scorer, config: Config) -> Row:
+def real_answers(source: SourceModel, labels: Labels, found: Fit, store: Store, score: Scorer, config: Config) -> Row:
     """What the exit saves and loses on the unseen prompts, once the model writes its own answer after each close."""
-    prompts, changes = [prompt for _, prompt in found.closed], np.zeros((2, len(labels.groups)))
-    draw = replies.drawer(source, config) if config.url else partial(sample, source.sampler)
-    drawn = draw(prompts, config.sampling(1), -3, None)
-    pairs = [row for old, new in zip(prompts, drawn, strict=True) for row in (old.row, new.row | {"asked": "direct"})]
-    scored = score(pairs, None)  # to agree or a judge, the shortened reply is the whole one's rival
-    for (group, _), whole, short in zip(found.closed, scored[::2], scored[1::2], strict=True):
+    own = Asker(store, partial(sample, source.sampler), source.context)
+    ask, changes = replies.asker(source, store, config) if config.url else own, np.zeros((2, len(labels.groups)))
+    drawn = zip(found.closed, ask.nearly_all([prompt for _, prompt in found.closed], config.sampling(1)), strict=True)
+    closed = [(group, prompt.row, reply.row | {"asked": "direct"}) for (group, prompt), reply in drawn if reply]
+    scored = score([row for _, *pair in closed for row in pair], None)  # to agree or a judge, the two are rivals
+    for (group, _, _), whole, short in zip(closed, scored[::2], scored[1::2], strict=True):
         measures = np.array([penalised([whole, short]), [all_tokens(whole), all_tokens(short)]])
-        changes[:, group] += np.diff(measures)[:, 0] / labels.copies[group]
-    unseen = list(range(labels.fitted, len(labels.groups)))
-    counts = {
-        "prompts": len(unseen),
-        "closed": len(drawn),
-        "malformed": sum(bool(r.row["format_error"]) for r in drawn),
-    }
+        changes[:, group] += np.diff(measures)[:, 0] / labels.thoughts[group]
+    unseen, malformed = (
+        list(range(labels.fitted, len(labels.groups))),
+        sum(bool(row["format_error"]) for row in scored[1::2]),
+    )
+    counts = {"prompts": len(unseen), "closed": len(closed), "malformed": malformed}
     return counts | tradeoff.compare(labels, found.thinks, changes, unseen)
 
 
-def fit_with_exit(source: SourceModel, labels: Labels, score: Scorer, config: Config) -> Fit:
+def fit_with_exit(source: SourceModel, labels: Labels, store: Store, score: Scorer, config: Config) -> Fit:
     """The exit stays only if it passes the check, and saves tokens with real answers."""
     found = ranks.once(lambda: fit(source, labels, config, early_exit=True))
     cause = "no thought can be closed at this point on the curve"
     if not (found.edit and found.edit.has_exit):
         return replace(found, summary=found.summary | {"exit_left_out": cause})
     if found.closed and not found.refusal:
-        real = real_answers(source, labels, found, score, config)
+        real = real_answers(source, labels, found, store, score, config)
         if real["saved_by_exit"][1] > 0:
             return replace(found, summary=found.summary | {"real_answers": real})
     cause = found.refusal or "on prompts that it was not fitted to, it saved nothing that can be told from noise"
@@ -106,15 +109,13 @@ def fit_with_exit(source: SourceModel, labels: Labels, score: Scorer, config: Co
     return replace(alone, summary=alone.summary | {"exit_left_out": cause})
 
 
-def dry_run(source: SourceModel, rows: list[Row], score: Scorer, config: Config, output: Output) -> None:
-    draw, began = replies.drawer(source, config), now()
-    sampled, sampling = replies.to_prompts(draw, source, rows, config, output), now() - began
-    del draw
-    labels, began = Labels(score(sampled, None)), now()
+def dry_run(source: SourceModel, store: Store, score: Scorer, config: Config) -> None:
+    began, rows = now(), replies.to_log(replies.asker(source, store, config), source, config)
+    seconds, labels = {"sampling": now() - began}, Labels(score(rows, None))
     if config.early_exit:
-        exits.label(source, labels, config)
-    seconds = {"sampling": sampling} | ({"reading of the thoughts": now() - began} if config.early_exit else {})
-    tradeoff.forecast(labels, min(config.prompts, len(rows)), seconds, config.reward)
+        began, _ = now(), exits.label(source, labels, config)
+        seconds["reading of the thoughts"] = now() - began
+    tradeoff.forecast(labels, min(config.prompts, rows[0]["traffic"]["lines"]), seconds, config.reward)
 
 
 def output_of(config: Config) -> Output:
@@ -127,57 +128,87 @@ def output_of(config: Config) -> Output:
     rules = Rules(
         names=["samples.jsonl", "summary.json", "model", "adapter"],
         free_until_complete=(*SCORING, *POINT),
-        may_rise=["prompts"] if Path(config.out, "samples.jsonl").exists() else [],
+        may_rise=["prompts"],
+        keeps_journals=True,
         added=("url", "served_name", "request", *SCORING[1:]),
     )
     return Output(config, __file__, inputs, Place.within(Path(config.out), "switch"), rules)
 
 
-def read_input(config: Config) -> list[Row]:
-    """The prompts of --data, or the replies of --samples."""
-    if config.samples:
-        rows = list(read_rows(config.samples, lambda row: gradable(config.reward, labelled(row))))
-        require(len(Labels(rows).groups) >= FEWEST, f"{config.samples} needs {FEWEST} or more distinct prompts")
-        return rows
-    prepare_if_lacking(config)
-    return requests.read_log(str(config.data), partial(gradable, config.reward))
+def read_samples(config: Config) -> list[Row]:
+    """The replies of --samples to as many prompts as are wanted. A --reward will score them anew."""
+    rows = list(read_rows(str(config.samples), lambda row: gradable(config.reward, labelled(row))))
+    wanted = set(list(grouped(rows, prompt_key))[: config.prompts or None])
+    rows = [
+        row | ({"scored_by": None} if config.reward and "scored_by" in row else {})
+        for row in rows
+        if prompt_key(row) in wanted
+    ]
+    require(len(Labels(rows).groups) >= FEWEST, f"{config.samples} needs {FEWEST} or more distinct prompts")
+    return rows
+
+
+def settled(config: Config, samples: list[Row]) -> Config:
+    """With its defaults filled in from the model and the data. A fault in either shows here, before any download."""
+    if not samples:
+        prepare_if_lacking(config)
+        require(config.reward or Path(config.source).is_file(), f"{config.source} is not a file")
+        first = requests.first_rows(config.source, config.reward) if Path(config.source).is_file() else []  # or a pipe
+        config = replace(config, reward=config.reward or default_reward(first))
+    settings = checkpoint.read_settings(config.model, foreign=True)
+    require_editable(settings, bool(config.url or config.samples), config.early_exit)
+    config = replace(config, prompts=config.prompts or max(1000, len(grouped(samples, prompt_key))))
+    return as_served(config, text_part(settings)["vocab_size"])
 
 
 def publish(source: SourceModel, labels: Labels, found: Fit, config: Config, draft: Path) -> None:
-    write_rows(draft / "samples.jsonl", map(without_hidden_tests, labels.rows))
+    write_rows(draft / "samples.jsonl", map(saved.published, labels.rows))
     tradeoff.write(draft, found.summary)
+    saved.keep_private(config.source, *draft.iterdir(), *(Path(config.out, file.name) for file in draft.iterdir()))
     if found.edit and not found.refusal:
         edit.save(source, found.edit, draft, config.public)
 
 
+def label_and_fit(source: SourceModel, samples: list[Row], config: Config, output: Output) -> str | None:
+    """Write the report, and the model unless there is a reason not to, which is returned."""
+    began, store, score = now(), Store(output, source.chat), rewards.scorer(config, output)
+    rows = replies.gather(source, store, samples, config)
+    labels = Labels(score(rows, output.journal(f"rewards{fingerprint([row.get('key') for row in rows])}", POINT)))
+
+    def unanswered() -> Counter[str]:
+        return store.unanswered + Counter(row["unanswered"] for row in labels.rows if "unanswered" in row)
+
+    last = checkpoint.read_json(output.folder / "summary.json").get("unanswered")
+    is_as_it_was = output.fate.kind == "goes on" and not (store.new or output.fate.changes) and last == unanswered()
+    if last and is_as_it_was and (output.folder / "model").exists():
+        return None  # the rerun has brought nothing new
+    if config.early_exit:
+        found = fit_with_exit(source, labels, store, score, config)
+    else:
+        found = ranks.once(lambda: fit(source, labels, config, early_exit=False))
+    notes = {"by_agreement": labels.rows[0].get("scored_by") == "agree", "traffic": labels.rows[0].get("traffic")}
+    found = replace(found, summary=found.summary | notes | {"unanswered": unanswered(), "seconds": now() - began})
+    output.write(partial(publish, source, labels, found, config), complete=not (found.refusal or unanswered()))
+    return found.refusal
+
+
 def run(config: Config) -> None:
-    rows, settings = read_input(config), checkpoint.read_settings(config.model, foreign=True)
-    require_editable(settings, bool(config.url or config.samples), config.early_exit)
-    config = config if config.reward or config.samples else replace(config, reward=default_reward(rows))
-    config = as_served(config, text_part(settings)["vocab_size"])
+    samples = read_samples(config) if config.samples else []
+    config = settled(config, samples)
     output = ranks.once(lambda: output_of(config))
     if output.says_finished():
         return ranks.once(lambda: tradeoff.show(output.folder))
     source = SourceModel(checkpoint.read(config.model, output.began, foreign=True), config.dtype)
-    require(source.chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
-    if config.samples:
-        saved.require_own(rows, source.checkpoint, config.samples)
+    require_hybrid(source.chat)
+    saved.require_own(samples, source.checkpoint, config.source)
 
     with output.claimed():
-        began, score = now(), rewards.scorer(config, output)
+        saved.keep_private(config.source, output.scratch)
         if config.dry_run:
-            return dry_run(source, rows, score, config, output)
-        labels = Labels(score(replies.gather(source, rows, config, output), output.journal("rewards", POINT)))
-        if config.early_exit:
-            found = fit_with_exit(source, labels, score, config)
-        else:
-            found = ranks.once(lambda: fit(source, labels, config, early_exit=False))
-        notes = {"began": output.began.isoformat(), "by_agreement": config.reward == "agree", "seconds": now() - began}
-        found = replace(found, summary=notes | found.summary)
-        output.write(partial(publish, source, labels, found, config), complete=not found.refusal)
+            return dry_run(source, Store(output, source.chat), rewards.scorer(config, output), config)
+        refusal = label_and_fit(source, samples, config, output)
     ranks.once(lambda: tradeoff.show(output.folder))
-    if found.refusal:
-        raise UserError(f"no model was written: {found.refusal}")
+    require(not refusal, f"no model was written: {refusal}")
     say(f"Saved {output.folder / 'model'}, and the same edit as a LoRA in {output.folder / 'adapter'}")
 
 

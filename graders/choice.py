@@ -16,7 +16,7 @@ VERB = r"[:=\n-]|(?:is|es|est|ist|(?:would|should|must) be)\b(?: therefore| thus
 LETTER = r"([B-HJ]|[AI](?! (?!because|since)[a-z]|')|[a-j](?=[).\]]*\s*$|\)))\b"
 STATED = re.compile(
     r"\\boxed\{[ (]{0,3}([A-Ja-j])\b(?! ?[=+^])"
-    rf"|(?i:\b(?:{NAME}) ?(?:{VERB})(?:[\s:(\[-]|option|choice){{0,12}}){LETTER}"
+    rf"|(?i:\b(?:{NAME}) ?(?:{VERB})(?:[\s:(\[>-]|option|choice){{0,12}}){LETTER}"
     r"|(?:答案|选项?|正解)(?:应?该?[是为选]|は)?[\s:(\uff1a\uff08]*([A-J])(?![A-Za-z])"
 )
 # Weaker wordings, which a reply also uses while it weighs the options.

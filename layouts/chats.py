@@ -55,6 +55,11 @@ def with_our_chat(row: Row) -> Row:
         require(name != "conversations", "'conversations' must be a list that is not empty, in JSON")
         return row
     chat, used = (list(map(as_message, row[name])), {name}) if listed else asked(row, name)
+    for turn in (
+        turn for turn in chat[:-1] if isinstance(turn["content"], list)
+    ):  # an earlier reply is part of the prompt
+        turn["content"], thought = text_and_thought(turn["content"])
+        turn |= {"reasoning_content": thought} if thought else {}
     system = text_and_thought(first_of(row, SYSTEMS))[0]
     given = plain(" ".join(texts_in([system, *(turn["content"] for turn in chat)])))
     for other in (other for other in fields.MATERIAL if row.get(other) and other not in used):

@@ -4,11 +4,25 @@ import json
 import re
 from contextlib import suppress
 
+from layouts.replies import text_and_thought
 from text import fields
 from text.chats import Unusable
 from text.rows import Row
 
 WRAPPING = ("custom_id", "body", "params", "request", "result")
+
+
+def from_output(items: list) -> Row:
+    """A reply of OpenAI's Responses API. It thought if it has a `reasoning` item, whose text may be withheld."""
+    parts: dict[str, list] = {"message": [], "reasoning": []}
+    for item in items:
+        match item:
+            case {"type": "message" | "reasoning" as kind}:
+                parts[kind] += [item.get("content") or item.get("summary")]
+            case _:
+                raise Unusable("a reply holds a tool call, or another item that is not text")
+    text, thought = ("".join(text_and_thought(part, "")[0] for part in parts[kind]) for kind in parts)
+    return {"response": text} | ({"thought": thought, "mode": "think"} if parts["reasoning"] else {})
 
 
 def unwrapped(row: Row) -> Row:
@@ -22,10 +36,12 @@ def unwrapped(row: Row) -> Row:
             | {"request": {"messages": _} as sent}
         ):
             return unwrapped(sent | rest)
-        case {"response": {"body": {"choices": [reply]}} | {"choices": [reply]}}:
+        case {"response": {"body": {"choices": [dict() as reply]}} | {"choices": [dict() as reply]}}:
             return rest | {"response": reply.get("message", reply.get("text")), "finish": reply.get("finish_reason")}
         case {"object": "chat.completion" | "text_completion", "choices": [_] as choices}:  # whose id is the server's
             return unwrapped(rest | {"id": row.get("custom_id"), "choices": None, "response": {"choices": choices}})
+        case {"response": {"body": {"object": "response", "output": list(output), "status": status}}}:
+            return rest | from_output(output) | {"finish": "stop" if status == "completed" else "length"}
         case {"result": {"message": {"content": _} as message}}:
             return rest | {"response": message}
         case {"custom_id": name, "response": dict() | None} | {"custom_id": name, "result": _}:

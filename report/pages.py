@@ -155,19 +155,16 @@ def curves(rows: pd.DataFrame, x: str) -> Figure:
     return chart([Panel(rows.dropna(subset=y), x, y) for y in drawn if rows[y].notna().any()], height=2.2)
 
 
-def by_domain(rows: pd.DataFrame) -> Iterator[Page]:
-    """Each domain's think rate and reward, against the replies sampled so far. Seeds of one name are averaged."""
-    rows = rows.assign(
-        replies=rows.groupby("name").replies.cumsum(), name=rows.name.str.replace(saved.SEED, "", regex=True)
-    )
-    means, panels = rows.groupby(["name", "replies"], sort=False, as_index=False).mean(), []
-    for column in (column for y in ("p_think", "reward") for column in means if column.startswith(f"{y}/")):
+def by_domain(rows: pd.DataFrame, x: str) -> Figure | None:
+    """A panel for each metric named like reward/maths. Seeds of one name are averaged."""
+    if x == "replies":
+        rows = rows.assign(replies=rows.groupby("name").replies.cumsum())
+    rows = rows.assign(name=rows.name.str.replace(saved.SEED, "", regex=True).str.strip("/"))
+    means, panels = rows.groupby(["name", x], sort=False, as_index=False).mean(), []
+    for column in sorted((column for column in means if "/" in column), key=lambda column: column.partition("/")[0]):
         y, _, domain = column.partition("/")
-        lines = means.dropna(subset=column)
-        panels.append(Panel(lines.assign(name=lines.name.str.strip("/"), **{y: lines[column]}), "replies", y, domain))
-    if panels:
-        caption = "The probability of thinking and the reward in each domain, on the training prompts."
-        yield Page("curves-by-domain.png", chart(panels[:48], height=2.4), caption)
+        panels.append(Panel(means.assign(**{y: means[column]}).dropna(subset=y), x, y, domain))
+    return chart(panels[:96], height=2.4) if panels else None
 
 
 def of_training(folders: Sequence[str]) -> Iterator[Page]:
@@ -181,4 +178,5 @@ def of_training(folders: Sequence[str]) -> Iterator[Page]:
         if alike := [run for run in runs if x in run and run[x].notna().all()]:
             rows = pd.concat(alike, ignore_index=True)
             yield Page(f"{file}.png", curves(rows, x), f"What the training runs logged, by {x}.")
-            yield from by_domain(rows) if "replies" in rows else ()
+            if figure := by_domain(rows, "replies" if "replies" in rows else x):
+                yield Page(f"{file}-by-domain.png", figure, "The same for each domain of the training prompts.")

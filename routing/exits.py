@@ -122,7 +122,7 @@ def changes(thoughts: list[Thought], labels: Labels, scores: list[Tensor], thres
         lost = np.append((1 - thought.settled.numpy()) * at_stake * (not thought.row.get("format_error")), 0)
         saved = np.append(thought.length - np.array(thought.places), 0)
         first = (np.maximum.accumulate(score.numpy()) <= thresholds[:, None]).sum(1)
-        found[:, :, thought.group] -= np.array([lost[first], saved[first]]) / labels.copies[thought.group]
+        found[:, :, thought.group] -= np.array([lost[first], saved[first]]) / labels.thoughts[thought.group]
     return found
 
 

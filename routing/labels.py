@@ -22,7 +22,13 @@ def labelled(row: Row) -> Row:
     kinds = {"asked": str, "reward": int | float, "tokens": int, "thought": str, "response": str}
     fits = all(isinstance(row.get(name), kind) for name, kind in kinds.items())
     require(fits and math.isfinite(row["reward"]), f"needs {', '.join(kinds)}, as switch.py writes them")
+    require(type(row.get("copies", 1)) is int and row.get("copies", 1) > 0, "'copies' must be a whole number above 0")
     return row
+
+
+def copies_of(group: list[Row]) -> int:
+    """How many requests a prompt's replies stand for."""
+    return sum(row.get("copies", 1) for row in group if row["asked"] == "think")
 
 
 class Labels:
@@ -33,7 +39,7 @@ class Labels:
         self.groups = [group for group in groups if {row["asked"] for row in group} == set(MODES)]
         random.Random(0).shuffle(self.groups)
         # A prompt that has recurred will recur, so the edit is fitted to it. Those seen once stand for new ones.
-        self.groups.sort(key=lambda group: sum(row["asked"] == "think" for row in group) == 1)
+        self.groups.sort(key=lambda group: copies_of(group) == 1)
         self.rewards, self.tokens, cut_off = np.zeros((3, len(self.groups), len(MODES)))  # each mode's mean
         for n, group in enumerate(self.groups):
             values = np.array([penalised(group), list(map(all_tokens, group)), list(map(is_cut_off, group))])
@@ -41,7 +47,8 @@ class Labels:
                 means = values[:, [row["asked"] == mode for row in group]].mean(1)
                 self.rewards[n, m], self.tokens[n, m], cut_off[n, m] = means
         self.fitted = len(self.groups) * 4 // 5  # the neurons are fitted to this many, and checked on the rest
-        self.copies = np.array([sum(row["asked"] == "think" for row in group) for group in self.groups])
+        self.copies = np.array(list(map(copies_of, self.groups)))
+        self.thoughts = np.array([sum(row["asked"] == "think" for row in group) for group in self.groups])
         self.gain, self.cost = (values[:, 1] - values[:, 0] for values in (self.rewards, self.tokens))
         # A thought that was cut off says only that the prompt is hard, so it is routed as if it had ended well.
         could_gain = np.minimum(self.rewards.max(initial=-np.inf) - self.rewards[:, 0], self.gain.max(initial=0))

@@ -1,72 +1,104 @@
 """The replies that a switch is fitted to: each prompt's in both modes, from our own sampler or the user's server."""
 
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 
 from routing import requests, saved, strangers
-from routing.server import Served
-from routing.settings import POINT, SCORING, Config
+from routing.labels import FEWEST
+from routing.saved import Store
+from routing.server import Draw, Served
+from routing.settings import Config, not_applied
 from routing.source import SourceModel
 from runtime import ranks
 from runtime.log import require
-from runtime.outputs import Output
-from runtime.settings import Mode
+from runtime.settings import Mode, Sampling
 from sample import Sampler, sample
-from text.prompts import Draw, Prompt
+from text.prompts import Prompt, Sample
 from text.rows import Row
 
 DRY_RUN = 24  # prompts
+REPEATS = 4  # a prompt that recurs is sampled up to this many times over, as its label weighs more
 
 
-def journal(output: Output, name: str) -> Path:
-    return output.journal(name, [*SCORING, *POINT])
+@dataclass(frozen=True)
+class Asker:
+    """Replies from the store where it has them, and else from a sampler or a server."""
+
+    store: Store
+    draw: Draw
+    context: int
+
+    def commonest_cause(self) -> str:
+        return "".join(cause for cause, _ in self.store.unanswered.most_common(1))
+
+    def nearly_all(self, prompts: list[Prompt], settings: Sampling) -> list[Sample | None]:
+        """For replies that the guard or the gates cannot do without."""
+        replies = self.store.replies(self.draw, prompts, settings)
+        missing = replies.count(None)
+        require(
+            missing <= max(1, len(replies) / 10),
+            f"{missing} of {len(replies)} requests got no reply, and a rerun asks again: {self.commonest_cause()}",
+        )
+        return replies
 
 
-def drawer(source: SourceModel, config: Config) -> Draw:
+def asker(source: SourceModel, store: Store, config: Config) -> Asker:
     """Our sampler is loaded when it is first needed, and its memory is free once the result is dropped."""
     if config.url:
-        return Served(config, config.served_name, source).sample
+        served = Served(config, config.served_name, source)
+        return Asker(store, served.sample, served.context)
     require(
         source.is_ours, "these samples hold no replies to the trial chats, and we cannot run this model: give --url"
     )
     sampler = cache(partial(Sampler, source.checkpoint, config.dtype, config.compile))
-    return lambda *job: sample(sampler(), *job)
+    return Asker(store, lambda *job: sample(sampler(), *job), source.context)
 
 
-def in_each_mode(draw: Draw, source: SourceModel, prompts: list[Prompt], config: Config, output: Output) -> list[Row]:
-    """k replies to each prompt. Only the first one thinks, since thoughts are most of the cost."""
-    switch, folders = source.chat.switch, [journal(output, name) for name in ("think", "direct", "replies")]
+def in_each_mode(ask: Asker, source: SourceModel, prompts: list[Prompt], config: Config) -> list[list[Row]]:
+    """Sets of k replies to a prompt, of which only the first thinks, since thoughts are most of the cost."""
+    switch, asked = source.chat.switch, []
     assert switch
-    ranks.once(lambda: saved.join_journals(folders[0], folders[1], folders[2], config.k))
     modes: list[Mode] = ["direct" if number else "think" for number in range(config.k)]
-    asked = [
-        replace(prompt, mode=mode, opening=switch.opening(mode), first_sample=number)
-        for prompt in prompts
-        for number, mode in enumerate(modes)
-    ]
-    rows = [reply.row for reply in draw(asked, config.sampling(1), 0, folders[-1])] if asked else []
-    refused = {row["prompt_number"]: row["refused"] for row in rows if "asked" not in row}
-    requests.report([(cause, "") for cause in refused.values()])
+    for prompt in prompts:
+        repeats = min(prompt.row["copies"], REPEATS)
+        for row in (prompt.row | {"copies": (prompt.row["copies"] + n) // repeats} for n in range(repeats)):
+            asked += [
+                Prompt(row, mode, prompt.ids, switch.opening(mode), first_sample=n) for n, mode in enumerate(modes)
+            ]
+    replies = ask.store.replies(ask.draw, asked, config.sampling(1))
+    sets = (replies[start : start + config.k] for start in range(0, len(replies), config.k))
+    return [[reply.row for reply in some if reply] for some in sets if all(some)]
+
+
+def to_log(ask: Asker, source: SourceModel, config: Config) -> list[Row]:
+    """Replies to a sample of --data. The first row also says how much of the traffic they stand for."""
+    count = min(config.prompts, DRY_RUN) if config.dry_run else config.prompts
+    encode = requests.encoder(source.chat, source.context, config.reward)
+    reservoir = partial(requests.Reservoir, count, config.seed, encode, ask.store.keyless)
+    log = ranks.once(lambda: requests.read_log(str(config.data), reservoir()))
+    sets = in_each_mode(ask, source, log.prompts, config)
+    answered = len({rows[0]["prompt_number"] for rows in sets})
+    require(
+        answered >= FEWEST,
+        f"only {answered} prompts got their replies, and a rerun asks again: {ask.commonest_cause()}",
+    )
+
+    wanted, used = sum(prompt.row["copies"] for prompt in log.prompts), sum(rows[0]["copies"] for rows in sets)
+    skipped = Counter(log.skipped) + Counter({ask.commonest_cause(): wanted - used})
+    traffic: Row = {"lines": log.lines, "used": used, "skipped": dict(skipped.most_common())}
+    traffic["not_applied"] = not_applied(source.checkpoint, [prompt.row for prompt in log.prompts])
     origin = {"sampled_from": saved.model_fingerprint(source.checkpoint)}
-    return [row | origin for row in rows if row["prompt_number"] not in refused]
+    first, *rest = (row | origin for rows in sets for row in rows)
+    return [first | {"traffic": traffic}, *rest]
 
 
-def to_prompts(draw: Draw, source: SourceModel, rows: list[Row], config: Config, output: Output) -> list[Row]:
-    """Replies to as many of these prompts as are wanted. Those that this run has published before stay."""
-    earlier, count = saved.so_far(output), min(config.prompts, DRY_RUN) if config.dry_run else config.prompts
-    prompts = requests.choose(rows, earlier, count, config.seed, source.chat, source.context)
-    return saved.with_hidden_tests(earlier, rows) + in_each_mode(draw, source, prompts, config, output)
-
-
-def gather(source: SourceModel, rows: list[Row], config: Config, output: Output) -> list[Row]:
-    """All that a fit needs sampled. `rows` are the prompts, or the replies of --samples."""
-    if config.samples and any("trials" in row for row in rows):
+def gather(source: SourceModel, store: Store, rows: list[Row], config: Config) -> list[Row]:
+    """All that a fit needs sampled, beyond the `rows` of --samples."""
+    if any("trials" in row for row in rows):
         return rows
-    draw, settings = drawer(source, config), config.sampling(1)
-    rows = rows if config.samples else to_prompts(draw, source, rows, config, output)
+    ask, settings = asker(source, store, config), config.sampling(1)
+    rows = rows or to_log(ask, source, config)
     if not any("invented_prompts" in row for row in rows):
-        rows = strangers.with_invented(draw, source.chat, rows, settings, journal(output, "invented"))
-    if not any("trials" in row for row in rows):
-        rows = strangers.with_trials(draw, source.chat, source.context, rows, settings, journal(output, "trials"))
-    return rows
+        rows = strangers.with_invented(ask.nearly_all, source.chat, rows, settings)
+    return strangers.with_trials(ask.nearly_all, source.chat, ask.context, rows, settings)

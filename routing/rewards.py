@@ -7,13 +7,14 @@ from statistics import fmean
 from report.judging import Judge, probe, server_judge
 from reward import load_reward, score
 from routing.answers import agree, final_answer
+from routing.saved import keep_private
 from routing.settings import Config
 from runtime import ranks
 from runtime.log import optional_import, require
 from runtime.outputs import Output
 from text.client import Server
 from text.overlap import prompt_key
-from text.rows import Row, grouped
+from text.rows import Row
 
 RELATIVE = ("agree", "judge")
 Scorer = Callable[[list[Row], Path | None], list[Row]]  # replies and a journal in, and the replies with rewards out
@@ -24,11 +25,15 @@ class JudgeServer(Server):
 
 
 def thinking_replies(rows: list[Row]) -> list[Row]:
-    """For each row, the thinking reply that was sampled with it."""
+    """For each row, the thinking reply that was sampled with it: its prompt's latest, or else its first."""
     keys = [(row.get("prompt_number"), prompt_key(row)) for row in rows]
-    thinking = grouped((n for n, row in enumerate(rows) if row["asked"] == "think"), keys.__getitem__)
-    require(thinking.keys() == set(keys), "every prompt needs a thinking reply")
-    return [rows[thinking[key][0]] for key in keys]
+    latest = {key: row for key, row in zip(keys[::-1], rows[::-1], strict=True) if row["asked"] == "think"}
+    require(latest.keys() == set(keys), "every prompt needs a thinking reply")
+    found = []
+    for key, row in zip(keys, rows, strict=True):
+        latest[key] = row if row["asked"] == "think" else latest[key]
+        found.append(latest[key])
+    return found
 
 
 def agreement(rows: list[Row]) -> list[Row]:
@@ -41,7 +46,8 @@ def agreement(rows: list[Row]) -> list[Row]:
         return row["asked"] == "think" or (not rival.get("format_error") and agree(rival["response"], row["response"]))
 
     return [
-        row | {"reward": float(agrees(row, rival))} for row, rival in zip(rows, thinking_replies(rows), strict=True)
+        row | {"reward": float(agrees(row, rival)), "scored_by": "agree"}
+        for row, rival in zip(rows, thinking_replies(rows), strict=True)
     ]
 
 
@@ -53,8 +59,10 @@ def judged(judge: Judge, rows: list[Row]) -> list[Row]:
         f"the judge gave no verdict on {scores.count(None)} of {len(scores)} replies: a rerun asks for those again"
     )
     require(scores.count(None) <= 0.05 * len(scores), missing)
-    direct = iter(scores)
-    return [row | {"reward": (next(direct) or 0.0) if row["asked"] == "direct" else 0.5} for row in rows]
+    direct = iter(
+        {"reward": score or 0.0} | ({"unanswered": "no verdict"} if score is None else {}) for score in scores
+    )
+    return [row | (next(direct) if row["asked"] == "direct" else {"reward": 0.5}) for row in rows]
 
 
 def scorer(config: Config, output: Output) -> Scorer:
@@ -67,7 +75,10 @@ def scorer(config: Config, output: Output) -> Scorer:
         name, url = str(config.judge), config.judge_url or config.url
         server = JudgeServer(url=url, key_variable=key, request=config.judge_request, workers=config.workers)
         ranks.once(lambda: probe(name, server, None))
-        judge = server_judge(name, server, None, output.folder / "verdicts.sqlite")
+        store = output.folder / "verdicts.sqlite"
+        store.touch()
+        keep_private(config.source, store)
+        judge = server_judge(name, server, None, store)
         return lambda rows, saved: judged(judge, rows)
     if not config.reward:
         return lambda rows, saved: rows  # which keeps the scores of --samples

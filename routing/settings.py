@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from routing.labels import FEWEST
 from routing.rule import Aim
@@ -14,6 +15,8 @@ from weights import checkpoint
 POINT = ("keep", "think_rate", "price", "early_exit")  # the flags that choose what is fitted to the replies
 SCORING = ("reward", "judge", "judge_url", "judge_key_variable", "judge_request")  # which leave the replies as they are
 PRIVATE = ("url", "judge_url", "request", "judge_request")  # a server's address is no one else's business
+DRAWING: Row = {"temperature": None, "top_p": None, "top_k": None, "min_p": 0, "repetition_penalty": 1}  # if neutral
+DRAWING |= {"presence_penalty": 0, "frequency_penalty": 0, "typical_p": 1, "no_repeat_ngram_size": 0, "logit_bias": {}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +50,9 @@ class Config(Preset, Writing, Server, Sampling):
     """An earlier run's samples.jsonl, to fit to in place of new replies."""
     out: str
     """The folder to write to."""
-    prompts: int = 1000
-    """At most this many prompts are used. Raise it on a finished run, and only the new ones are sampled."""
+    prompts: int = 0
+    """At most this many distinct prompts are used. Raise it on a finished run, and only the new ones are sampled.
+    0 stands for 1,000 of --data, or all of --samples."""
     k: int = 3
     """Replies to each prompt. One thinks, since thoughts are most of the cost, and the others are direct."""
     keep: float | None = None
@@ -74,11 +78,19 @@ class Config(Preset, Writing, Server, Sampling):
         require(len(given) <= 1 and all(map(math.isfinite, given)), "give one number: --keep, --think-rate or --price")
         require(0 <= (self.keep or self.think_rate or 0) <= 1, "--keep and --think-rate lie from 0 to 1")
         require(self.data or self.samples, "give --data, or the --samples of an earlier run")
-        require(self.k >= 2 and self.prompts >= FEWEST, f"--k must be at least 2, and --prompts at least {FEWEST}")
+        require(
+            self.k >= 2 and (self.prompts or FEWEST) >= FEWEST,
+            f"--k must be at least 2, and --prompts at least {FEWEST}",
+        )
         require(self.reward != "judge" or (self.judge and (self.judge_url or self.url)), "give --judge and --judge-url")
         require(not (self.url and self.answer_prefix), "--answer-prefix needs our own sampler, so it takes no --url")
         require(not (self.dry_run and self.samples), "--dry-run tries new replies, so it takes --data and no --samples")
         require(self.reward or self.data or not self.early_exit, "--early-exit scores real answers: give --reward")
+
+    @property
+    def source(self) -> str:
+        """The file that the prompts come from."""
+        return str(self.samples or self.data)
 
     @property
     def aim(self) -> Aim:
@@ -99,3 +111,18 @@ def as_served(config: Config, vocab_size: int) -> Config:
         if getattr(config, name) is None:
             config = replace(config, **{name: getattr(Sampling, name) if own.get(name) is None else own[name]})
     return config
+
+
+def not_applied(source: checkpoint.Checkpoint, requests: list[Row]) -> list[str]:
+    """The settings for drawing tokens, in the model's files or in the log, that the replies here were drawn without."""
+
+    def given(holder: Row) -> set[str]:
+        return {name for name, neutral in DRAWING.items() if holder.get(name) not in (None, neutral)}
+
+    own = given(checkpoint.read_json(Path(str(source.folder), "generation_config.json"))) - {
+        "temperature",
+        "top_p",
+        "top_k",
+    }
+    logged = set().union(*(given(part) for row in requests for part in (row, *row.values()) if isinstance(part, dict)))
+    return [*(f"the model's {name}" for name in sorted(own)), *(f"the requests' {name}" for name in sorted(logged))]

@@ -1,5 +1,6 @@
 """The model that is to be edited, as the fit sees it: its sampler, its states, and its last block."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +10,14 @@ import numpy as np
 from ops.packing import Example
 from routing import foreign, strangers
 from routing.block import LastBlock
-from routing.labels import FEWEST, Labels
+from routing.labels import FEWEST, Labels, copies_of
 from routing.neurons import fit_guard
 from routing.probe import Probe
 from routing.states import Reader, ReplyStates, States, example_of, read_states, reply_states
-from runtime.log import require
+from runtime.log import UserError, require
 from sample import Sampler
 from text.rows import Row
+from text.template import Chat
 from weights.architecture import Json, is_ours, model_config
 from weights.checkpoint import Checkpoint
 
@@ -32,6 +34,15 @@ def require_editable(settings: Json, has_replies: bool, early_exit: bool) -> Non
     else:
         require(not early_exit, f"--early-exit needs a model that we run ourselves, not a {settings.get('model_type')}")
         require(has_replies, f"we cannot sample from this {settings.get('model_type')}: serve it, and give --url")
+
+
+def require_hybrid(chat: Chat) -> None:
+    if not chat.switch and (flag := re.search(r"(?:if|not|set)\s+((?!enable_)\w*thinking\w*)", chat.template or "")):
+        line = f"{{% set {flag[1]} = enable_thinking is not false %}}"
+        raise UserError(
+            f"this template's flag is `{flag[1]}`, and we can set only `enable_thinking`: put {line} at its top"
+        )
+    require(chat.switch, "this model's template has no switch, so it is not a hybrid: run sft.py first")
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,7 @@ class SourceModel:
             [row | {part: row[part][:EXCERPT] for part in ("thought", "response")} for row in rows]
         )
         count = np.searchsorted(np.cumsum([example.reply_length for example in excerpts]), tokens)
-        copies = [sum(row["asked"] == "think" for row in group) for group in groups]
+        copies = list(map(copies_of, groups))
         replies = self.examples(longest) + excerpts[:count]
         return reply_states(self.states, self.chat, [group[0] for group in groups], copies, replies)
 

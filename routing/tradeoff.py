@@ -109,10 +109,22 @@ def say_gain(gain: list[float], by_agreement: bool) -> None:
         say("With --reward agree, a thinking reply scores 1 by definition. Its gain is how often a direct one differs.")
 
 
+def say_traffic(traffic: Row | None) -> None:
+    """How much of the log the figures stand for."""
+    if traffic and (skipped := traffic["skipped"]):
+        for cause, count in skipped.items():
+            say(f"{count} skipped: {cause}")
+        drawn = traffic["used"] + sum(skipped.values())
+        say(f"So the figures are of {traffic['used']} of the {drawn} requests drawn, and not of all the traffic.")
+    if traffic and traffic["not_applied"]:
+        say(f"NOT APPLIED to the replies here: {', '.join(traffic['not_applied'])}.")
+
+
 def forecast(labels: Labels, prompts: int, seconds: dict[str, float], reward: str | None) -> None:
     """What a dry run says of a run on this many prompts."""
-    scale, (direct, think) = prompts / labels.copies.sum(), labels.weights()[0] @ labels.tokens
-    say(f"On {labels.copies.sum()} prompts, a reply takes {think:.0f} tokens if it thinks, and {direct:.0f} if not.")
+    say_traffic(labels.rows[0]["traffic"])
+    scale, (direct, think) = prompts / labels.thoughts.sum(), labels.weights()[0] @ labels.tokens
+    say(f"On {len(labels.groups)} prompts, a reply takes {think:.0f} tokens if it thinks, and {direct:.0f} if not.")
     say_gain(with_interval(labels.weights() @ labels.gain), reward == "agree")
     if fault := labels.fault():
         say(f"No model would be written: {fault}.")
@@ -133,6 +145,9 @@ def show(folder: Path) -> None:
 
     summary = json.loads((folder / "summary.json").read_bytes())
     parts, whole = summary["parts"], summary["parts"]["all"]
+    say_traffic(summary.get("traffic"))
+    for cause, count in summary.get("unanswered", {}).items():
+        say(f"{count} requests are unanswered, and a rerun asks for them again: {cause}")
     say(f"By cross-validation on {summary['prompts']} distinct prompts, with 95% intervals:")
     cells = {name: {router.replace("-", " "): cell(part[router]) for router in ROUTERS} for name, part in parts.items()}
     say(table("reward / thinks / tokens", cells))

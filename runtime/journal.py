@@ -55,9 +55,21 @@ def saved_results(journal: Path, fits: Fits | None = None) -> dict[int, Any]:
                         job, result = json.loads(text)
                         if not fits or fits(job, result):
                             done[job] = result
-    if done:
-        say(f"Going on from {len(done)} results in {journal}")
     return done
+
+
+def written(results: Iterable[tuple[int, Any]], journal: Path | None) -> dict[int, Any]:
+    """The results, each of which goes into the journal as it comes."""
+    if not journal:
+        return dict(results)
+    found = {}
+    journal.mkdir(parents=True, exist_ok=True)
+    with open(journal / f"{uuid.uuid4().hex}.jsonl", "w", buffering=1) as file:
+        for job, result in results:
+            found[job] = result
+            file.write(line(job, result))
+            stop_if_asked()
+    return found
 
 
 def share(
@@ -71,20 +83,10 @@ def share(
     `groups` has a number for each job. Jobs with the same number stay together, and groups go to the ranks in turn.
     """
     done = ranks.once(lambda: saved_results(journal, fits)) if journal else {}
+    if done:
+        say(f"Going on from {len(done)} results in {journal}")
     jobs = [job for job, group in enumerate(groups) if group % ranks.size() == ranks.rank() and job not in done]
 
-    def mine() -> dict[int, Any]:
-        if not (jobs and journal):
-            return dict(work(jobs)) if jobs else {}
-        results = {}
-        journal.mkdir(parents=True, exist_ok=True)
-        with open(journal / f"{uuid.uuid4().hex}.jsonl", "w", buffering=1) as file:
-            for job, result in work(jobs):
-                results[job] = result
-                file.write(line(job, result))
-                stop_if_asked()
-        return results
-
-    for results in ranks.everywhere(mine):
+    for results in ranks.everywhere(lambda: written(work(jobs), journal) if jobs else {}):
         done |= results
     return [done[job] for job in range(len(groups))]

@@ -58,6 +58,7 @@ class Rules:
     may_rise: Collection[str] = ()  # settings that may be raised at any time
     live: Collection[str] = ()  # inputs that are expected to change, and then it is simply made again
     added: Collection[str] = ()  # settings that an earlier release lacked, so that its journals' names omit them
+    keeps_journals: bool = False  # once it is complete
     repeats: bool = False  # does it depend on something that no checksum covers?
 
 
@@ -253,7 +254,7 @@ class Output:
 
     def complete(self) -> None:
         self.write_record(replace(self.read_record(), complete=True))
-        for journal in () if self.rules.repeats else self.scratch.glob("*-*/"):
+        for journal in () if self.rules.repeats or self.rules.keeps_journals else self.scratch.glob("*-*/"):
             remove(journal)
 
 

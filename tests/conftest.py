@@ -103,7 +103,7 @@ def server():
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             httpd.requests.append(request)
-            httpd.authorization = self.headers["Authorization"]
+            httpd.authorization, httpd.headers = self.headers["Authorization"], self.headers
             status, body = 200, httpd.respond(request)
             if isinstance(body, int):  # as some servers do, the error repeats the key
                 status, body = body, {"error": {"message": f"trouble with {httpd.authorization}"}}

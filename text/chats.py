@@ -50,24 +50,14 @@ def first_of(row: Row, names: tuple[str, ...]) -> Any:
 
 
 def is_foreign(holder: Row) -> bool:
-    """Has this row or message a field that only another program's layout gives a meaning?"""
+    """Has this row or message a field that only another program's layout gives a meaning, or that may hide one?"""
     for name, value in holder.items():
-        miswritten = name not in fields.KNOWN and name.strip().casefold() in fields.KNOWN
-        apart = (
-            name in fields.MATERIAL
-            and value
-            and not (isinstance(value, str) and value in str(holder.get("prompt") or ""))
-        )
-        packed = (name in fields.WRAPPERS and isinstance(value, dict)) or (
-            name in fields.IN_CELLS and isinstance(value, str)
-        )
-        if (
-            miswritten
-            or apart
-            or packed
-            or name in fields.FOREIGN
-            or (name in ("prompt", "system") and isinstance(value, list))
-        ):
+        if name in fields.FOREIGN or (name not in fields.KNOWN and name.strip().casefold() in fields.KNOWN):
+            return True
+        if name in fields.MATERIAL and value and str(value) not in str(holder.get("prompt") or ""):
+            return True
+        holds_more = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, dict) for v in value))
+        if (holds_more and name not in fields.NESTED) or (name in fields.IN_CELLS and isinstance(value, str)):
             return True
     return False
 
@@ -158,7 +148,7 @@ def tool_call(call: Any) -> Row:
 
 
 def history(chat: list[Row]) -> list[Message]:
-    """The turns before a reply. Only one that calls tools keeps its thought, which a template may show again."""
+    """The turns before a reply. They keep their thoughts, which the template shows or drops."""
     require(chat and chat[-1]["role"] in ("user", "tool"), "the last of a prompt's 'messages' must be the user's")
     messages = []
     for turn in chat:
@@ -170,10 +160,9 @@ def history(chat: list[Row]) -> list[Message]:
         if calls := turn.get("tool_calls"):
             require(reply and isinstance(calls, list), "'tool_calls' must be a list, in an assistant's message")
             message["tool_calls"] = list(map(tool_call, calls))
-            message |= {"reasoning_content": reply.thought} if reply and reply.thought else {}
         if turn["role"] == "tool":
             message |= {name: turn[name] for name in ("name", "tool_call_id") if turn.get(name)}
-        messages.append(message)
+        messages.append(message | ({"reasoning_content": reply.thought} if reply and reply.thought else {}))
     check_length(*texts_in([message | {"role": None} for message in messages]))
     return messages
 

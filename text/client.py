@@ -14,6 +14,8 @@ from contextlib import closing
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from threading import Lock
+from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from runtime.log import UserError, optional_import, progress, require
 from text.chats import reply_text
@@ -21,6 +23,7 @@ from text.rows import Row, checked, parse_json
 
 RETRIES = 5
 OPENAI = "api.openai.com"
+SENT_UNASKED = ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,9 +105,10 @@ class Client:
             raise UserError(f"{server.flag}request must be a JSON object, not {server.request}") from error
         self.openai = optional_import("openai", "a server")
         self.key = server.key()
-        self.api = self.openai.OpenAI(base_url=server.url, api_key=self.key, max_retries=RETRIES, timeout=3600)
-        if self.api.base_url.host != OPENAI:  # the client takes these from the environment
-            self.api.organization = self.api.project = None
+        with patch.dict(os.environ):  # the client sends what it finds there, which is meant for OpenAI alone
+            for name in SENT_UNASKED if urlsplit(str(server.url)).hostname != OPENAI else ():
+                os.environ.pop(name, None)
+            self.api = self.openai.OpenAI(base_url=server.url, api_key=self.key, max_retries=RETRIES, timeout=3600)
 
     def body(self, **fields: object) -> Row:
         fields = {"model": self.model} | fields | self.fields

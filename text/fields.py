@@ -19,18 +19,33 @@ TEMPLATED = {"tools", "tool_calls", "chat_template_kwargs"}
 # These are always refused.
 UNSUPPORTED = {"functions", "function_call", "tool_choice", "documents", "response_format", "refusal"}
 UNSUPPORTED |= {"image", "images", "video", "videos", "audio", "audios"}
-UNSUPPORTED |= {"chat_template", "enable_thinking", "continue_final_message"}
+UNSUPPORTED |= {
+    "chat_template",
+    "enable_thinking",
+    "continue_final_message",
+    "reasoning_effort",
+    "thinking_token_budget",
+}
 NO_EFFECT = {"tool_choice": "auto", "response_format": {"type": "text"}}  # which many clients send unasked
-
 # A table holds these as text.
 LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
-LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts", "trials"}
+LISTS |= {*ALIASES, "chat_template_kwargs", "invented_prompts", "trials", "traffic"}
 NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "think_logit", "reward", "dpo_round")
 IN_CELLS = {*LISTS, *NUMBERS}
 
-# These send a row to layouts/: a wrapper if it holds an object, and the others always.
-WRAPPERS = {"body", "params", "request", "result", "response", "reward_model"}
-FOREIGN = {"conversations", "conversation", "system_prompt", "custom_id", "kto_tag", "label", "value", *WEIGHTS}
+# A row goes to layouts/ if it has one of the first, or an object in a field that is not one of the second.
+FOREIGN = {
+    "conversations",
+    "conversation",
+    "system_prompt",
+    "custom_id",
+    "kto_tag",
+    "label",
+    "value",
+    "think",
+    *WEIGHTS,
+}
+NESTED = {"messages", *TEMPLATED, "answer", "tests", "kwargs", "trials", "traffic"}
 
 KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *TEMPLATED, *UNSUPPORTED, *LISTS, *NUMBERS}
 KNOWN |= {"id", "answer", "domain", "category", "baseline", "role", "content"}

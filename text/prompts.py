@@ -2,9 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +25,7 @@ class Prompt:
     opening: list[int]  # the start of the reply, where the mode fixes it
     choice: Choice | None = None  # the dial's way to pick the mode
     first_sample: int = 0  # the number of its first reply, if its row has replies in another mode too
+    key: str = ""  # names its stream of random numbers, in place of its place in a list
 
 
 @dataclass(eq=False)
@@ -88,7 +87,7 @@ class Sequence:
             **vars(chat.parse(self.reply, prompt.mode)),
             "budgeted": self.budgeted,
             "asked": None if prompt.mode == "auto" else prompt.mode,
-        }
+        } | ({"key": prompt.key} if prompt.key else {})
 
 
 @dataclass(frozen=True)
@@ -104,10 +103,6 @@ class Sample:
     @property
     def thinks(self) -> bool:
         return self.row["mode"] == "think"
-
-
-# What gives replies: a sampler or a server. It takes prompts, settings, a round's number and a journal.
-Draw = Callable[[list[Prompt], Sampling, int, Path | None], list[Sample]]
 
 
 def sigmoid(x: float) -> float:
@@ -134,7 +129,7 @@ def started(prompt: Prompt, key: str, settings: Sampling, chat: Chat, context: i
     prefix = chat.encode(settings.answer_prefix) if settings.answer_prefix else []
     if not chat.switch and (chat.end_think_id is None or chat.end_think_id in forced):  # no thought can come first
         forced, prefix = forced + prefix, []
-    rng, due = random.Random(f"{settings.seed} {key}"), deadline(prompt, chat, settings.think_budget)
+    rng, due = random.Random(f"{settings.seed} {prompt.key or key}"), deadline(prompt, chat, settings.think_budget)
     return Sequence(prompt, rng, list(prompt.ids), limit, list(forced), due, prefix)
 
 

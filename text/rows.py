@@ -6,8 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from itertools import count
+from itertools import chain, count, islice
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, NoReturn, TypeVar
@@ -15,7 +14,6 @@ from typing import IO, Any, NoReturn, TypeVar
 from runtime.files import replacing
 from runtime.flags import ROOT
 from runtime.log import UserError, optional_import, require
-from text.fields import KNOWN
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -23,7 +21,6 @@ NEXT = object()
 
 MAX_LINE = 512 << 20  # characters; those of LiveCodeBench are very long
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
-WRAPPERS = ("data", "rows", "examples", "items", "records", "instances")  # as in {"data": [...]}
 UNREAD = {b"PK\3\4": "a workbook or a zip file", b"\xff\xfe": "UTF-16 text", b"\xfe\xff": "UTF-16 text"}
 
 
@@ -44,23 +41,16 @@ def layouts(what: str) -> ModuleType:
 
 
 def json_rows(file: IO[str]) -> Iterator[tuple[str, Any]]:
-    first = True
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if first and line.strip() and (line.lstrip().startswith("[") or line.rstrip().endswith(("{", "[", ","))):
-            line += file.read(MAX_LINE + 1 - len(line))  # the whole file is one JSON value
+    """Files that were joined have a byte-order mark each."""
+    numbered = enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1)
+    lines: Iterator[tuple[int, str]] = ((number, line) for number, line in numbered if line.strip("\ufeff \t\n"))
+    first = list(islice(lines, 1))
+    if first and has_layouts():  # which reads a file that is one JSON value, or else gives back the lines that it took
+        first = yield from layouts("JSON").json_values(first[0], numbered, file)
+    for number, line in chain(first, lines):
         yield f"line {number}", NEXT
         require(len(line) <= MAX_LINE, f"a line or a JSON array may hold at most {MAX_LINE >> 20} MiB")
-        if text := line.strip("\ufeff \t\n"):  # files that were joined have a byte-order mark each
-            value: Any = Unparsed(text)
-            with suppress(UserError):  # it shows when the row is read
-                value = parse_json(text) if first else value
-            if first and isinstance(value, dict) and not KNOWN & set(map(str.casefold, value)):
-                value = next((value[name] for name in WRAPPERS if isinstance(value.get(name), list)), value)
-            if first and isinstance(value, list):
-                yield from ((f"item {item}", row) for item, row in enumerate(value, 1))
-            else:
-                yield f"line {number}", value
-            first = False
+        yield f"line {number}", Unparsed(line.strip("\ufeff \t\n"))
 
 
 def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
@@ -101,10 +91,11 @@ def read_rows(
                 empty = False
                 try:
                     yield convert(checked(parse_json(row) if isinstance(row, Unparsed) else row))
-                except UserError as error:
+                except (UserError, RecursionError) as error:
+                    cause = str(error) if isinstance(error, UserError) else "it is nested too deeply"
                     if not skip:
-                        raise
-                    skip(str(error), place)
+                        raise UserError(cause) from error
+                    skip(cause, place)
     except UnicodeError as error:
         raise UserError(f"{where}: not valid UTF-8 text") from error
     except UserError as error:
@@ -124,7 +115,10 @@ def parse_json(text: str, expected: str = "one JSON object a line, or one array 
 
 def checked(row: Any) -> Row:
     require(isinstance(row, dict), f"expected a JSON object, not a {type(row).__name__}")
-    json.dumps(row, ensure_ascii=False).encode()  # raises on half a surrogate pair, which no tokenizer takes
+    try:
+        json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeError as error:  # a bad byte, or half a surrogate pair, which no tokenizer takes
+        raise UserError("not valid UTF-8 text") from error
     return row
 
 

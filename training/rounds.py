@@ -190,7 +190,7 @@ class Round:
     def log(self, groups: list[list[Sample]], trained: list[Example], own: Row) -> None:
         """The round's line of metrics.jsonl, with the trainer's `own` figures beside the usual ones."""
         replies, config = list(chain(*groups)), self.rounds.config
-        usual, own = metrics.of_replies(replies), own | metrics.of_updates(self.done)
+        usual, own = metrics.of_replies(replies), metrics.of_updates(self.done) | own
         sampled = sum(reply.row["tokens"] for reply in replies)
         pace: Row = speed.round_rates(self.rounds.source.config, self.run.dtype, self.seconds, sampled, trained)
         pace = dict.fromkeys(pace) if self.resumed else pace  # part of the work was not timed

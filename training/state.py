@@ -76,7 +76,7 @@ class Trainee:
         values = {name: value for name, value in self.kept.items() if not isinstance(value, Tensor | nn.Module)}
         copy = json.loads(json.dumps(values, default=repr, skipkeys=True))
         for name, value in values.items():
-            kinds = "a tensor, a module, or numbers, texts, lists and dicts with texts as keys"
+            kinds = "a lone tensor or module, or what JSON holds: no tensor in a list or dict, and texts as keys"
             require(copy[name] == value, f"a run cannot keep '{name}', as it keeps only {kinds}: {value!r:.60}")
         return copy
 

@@ -14,6 +14,6 @@ CARD = jinja2.Template(Path(__file__).with_name("card.jinja").read_text(), trim_
 def card(command: str, settings: dict[str, Any], chat: Chat, adapter: bool = False) -> str:
     """A request makes a model think with `force_thinking`, unless its own template does that by `enable_thinking`."""
     form, exported = chat.switch and chat.switch.form, chat.exported_template()
-    forces = form != "bare" and "force_thinking" in str(exported)
-    facts = {"form": form, "new_template": exported != chat.template, "flag": "force" if forces else "enable"}
+    facts: dict = {"form": form, "new_template": exported != chat.template, "stops": "{% set whole %}" in str(exported)}
+    facts["flag"] = "force" if "force_thinking" in str(exported) else "enable"
     return CARD.render(facts, command=command, settings=settings, shown=json.dumps(settings, indent=2), adapter=adapter)

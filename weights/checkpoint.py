@@ -34,7 +34,7 @@ Module = TypeVar("Module", bound=nn.Module)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-SIDE_FILES = ("*.txt", "*.md", "*.model", "*.tiktoken", "*.py", "*.yaml", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
+SIDE_FILES = ("*.txt", "*.model", "*.tiktoken", "*.py", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "COPYING*")
 ORIGINAL = "give the Hugging Face model that it was made from. switch.py --url can still sample from its server"
 STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # what each holds of an expert
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub
@@ -9,29 +10,41 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.files import files_in, write_json
-from runtime.log import UserError, progress
+from runtime.files import write_json
+from runtime.log import UserError, progress, say
 from text.template import Chat
 from weights.architecture import Json, is_ours, text_part
 from weights.checkpoint import EMBEDDING, INDEX, TOKENIZER, Checkpoint, read_json
 
 SHARD_BYTES = 5 * 10**9
-# What an export does not take from its source: its card, its records, and its weights in any form.
-STALE = ["README.md", ".*", "merge.json", "adapter*", "*.index.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.h5"]
-STALE += ["*.ckpt", "*.gguf", "*.onnx*", "*.msgpack", "*.ot", "*.npz", "*.pkl", "*.tflite", "*.mlpackage", "*.nemo"]
-OLD_TOKENIZER = (*TOKENIZER, "tokenizer.model", "added_tokens.json", "chat_template.json", "additional_chat_templates")
+# What an export takes from its source. The folder may hold anything else, such as a request log.
+MODELS = ["config.json", "generation_config.json", "*processor_config.json", "licen[cs]e*", "notice*", "use_policy*"]
+MODELS += [
+    "copying*",
+    "modeling_*.py",
+    "configuration_*.py",
+    "tokenization_*.py",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+]
+TOKENIZERS = [*TOKENIZER, "tokenizer.model", "*.tiktoken", "added_tokens.json", "chat_template.json"]
+TOKENIZERS += ["additional_chat_templates/*.jinja"]
+REPLACED = ["readme.md", ".*", "merge.json", "*.index.json", "*.safetensors", "additional_chat_templates"]  # not missed
 
 
-def copy_side_files(folder: Path, model: Checkpoint) -> None:
-    """All else that the source has, such as its licence, but no other model, and no tokenizer that has changed."""
-    stale = shutil.ignore_patterns(*STALE, *(() if model.chat.folder else OLD_TOKENIZER))
-    for file in files_in(model.folder) if model.folder else ():
-        name = file.relative_to(str(model.folder))
-        in_other_model = any(any(parent.glob("config.json")) for parent in file.parents[: len(name.parts) - 1])
-        is_large = file.stat().st_size > 100 << 20 and file.name not in TOKENIZER  # and so weights by another name
-        if not (stale("", list(name.parts)) or in_other_model or is_large):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+def copy_side_files(folder: Path, model: Checkpoint) -> list[str]:
+    """The source's licence, configs and so on, and its tokenizer if that has not changed. Names the rest."""
+    source, left = model.folder or folder, []
+    for file in sorted([*source.iterdir(), *source.glob(TOKENIZERS[-1])]):
+        name = str(file.relative_to(source))
+        known = [pattern for pattern in MODELS + TOKENIZERS + REPLACED if fnmatch(name.lower(), pattern)]
+        if known and file.is_file() and known[0] in MODELS + (TOKENIZERS if model.chat.folder else []):
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, folder / name)
+        elif not known:
+            left.append(name)
+    return left
 
 
 def generation_settings(model: Checkpoint, temperature: float) -> Json:
@@ -102,7 +115,8 @@ def write(
 ) -> None:
     """With `make`, the model's weights only give shapes and dtypes, and each tensor is made when its shard is due."""
     folder.mkdir(parents=True)
-    copy_side_files(folder, model)
+    if left := copy_side_files(folder, model):
+        say(f"Not copied from {model.name}: {', '.join(left[:12])}{' and more' if left[12:] else ''}")
     stops = {"eos_token_id": model.chat.stop_ids}
     # SGLang refuses a top_k of 0, transformers one of -1, and transformers reads an absent one as 50.
     every_token = {"top_k": text_part(model.settings)["vocab_size"]} if generation.get("top_k") == 0 else {}

@@ -49,7 +49,7 @@ def test_a_json_array_gives_the_same_rows(tmp_path_factory, rows, indent, start)
 
 def test_content_may_be_a_list_of_text_parts():
     parts = [{"type": "text", "text": "What is "}, {"type": "text", "text": "1+1?"}]
-    assert chats.conversation({"messages": [{"role": "User", "content": parts}]}) == [user("What is 1+1?")]
+    assert chats.conversation({"messages": [{"role": "User", "content": parts}]}) == [user("What is \n1+1?")]
     with pytest.raises(UserError, match="not text"):
         chats.conversation({"messages": [user([*parts, {"type": "image_url", "image_url": {"url": "a.png"}}])]})
 

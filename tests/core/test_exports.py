@@ -50,8 +50,18 @@ def test_an_export_keeps_its_sources_other_files(source):
 
 
 def check_side_files(source, export):
-    kept = ["LICENSE", "merges.txt", "additional_chat_templates/tool_use.jinja", "docs/notes.pdf"]
-    dropped = ["pytorch_model.bin", "onnx/model.onnx_data", "q4.gguf", ".git/HEAD", "checkpoint-5/config.json"]
+    kept = ["LICENSE", "merges.txt", "additional_chat_templates/tool_use.jinja"]
+    dropped = [
+        "docs/notes.pdf",
+        "serve.env",
+        "serve.py",
+        "log.txt",
+        "pytorch_model.bin",
+        "onnx/model.onnx_data",
+        "q4.gguf",
+        ".git/HEAD",
+        "checkpoint-5/config.json",
+    ]
     for name in [*kept, *dropped, "checkpoint-5/scheduler.txt", "README.md"]:
         write_rows(source / name, [name])
     edit_json(source / "config.json", transformers_version="4.54.0")

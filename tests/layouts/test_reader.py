@@ -22,6 +22,7 @@ from hub import livecodebench
 from runtime.log import UserError
 from text import rows as reader
 from text.chats import Demonstration, conversation, demonstration, prompt_row
+from text.prompts import encode_prompt
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +112,7 @@ def test_every_command_reads_every_layout(number, hybrid_folder, capsys):
         ({"instruction": "Add.", "input": "1 2", "output": "3"}, ([user("Add.\n\n1 2")], "", "3")),
         (
             {"instruction": "B", "history": [["A", "hm\n</think>\na"]], "output": "b"},
-            ([user("A"), assistant("a"), user("B")], "", "b"),
+            ([user("A"), assistant("a", "hm"), user("B")], "", "b"),
         ),
         ({"problem": "Q", "response": MARKED}, ([user("Q")], "R", "A")),
         ({"prompt": "Q", "response": "[THINK]R[/THINK]A"}, ([user("Q")], "R", "A")),
@@ -413,3 +414,80 @@ def test_the_blank_reasoning_that_vllm_and_sglang_give_a_direct_reply_is_no_thou
 def test_a_row_to_learn_from_takes_no_arguments_for_the_template():
     with pytest.raises(UserError, match="'chat_template_kwargs'"):
         demonstration({"prompt": "Q", "response": "A", "chat_template_kwargs": {"enable_thinking": False}})
+
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"model_parameters": {"temperature": 0.6, "tools": TOOLS}}, "tools"),
+        ({"spans": [{"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}]}, "chat_template_kwargs"),
+        ({"reasoning_effort": "none"}, "reasoning_effort"),
+        ({"reasoning": {"enabled": False}}, "reasoning"),
+        ({"thinking": {"type": "disabled"}}, "thinking"),
+        ({"think": False}, "think"),
+    ],
+)
+def test_a_setting_at_any_depth_is_refused_by_name(fields, name):
+    with pytest.raises(UserError, match=f"'{name}'"):
+        prompt_row({"messages": [user("Q")]} | fields)
+    harmless = {"messages": [user("Q")], "tools": TOOLS, "sent": {"tools": TOOLS, "tool_choice": "auto", "user": "a"}}
+    assert prompt_row(harmless) == harmless
+
+
+@pytest.mark.parametrize("options", [{}, {"preserve_thinking": True}])
+def test_an_earlier_thought_is_shown_or_dropped_as_the_template_says(options, hybrid, hybrid_folder):
+    template = "{% for m in messages %}{{ m.reasoning_content if preserve_thinking }}{{ m.content }}.{% endfor %}"
+    chat, messages = (
+        type(hybrid.chat)(hybrid.chat.tokenizer, template, {}, []),
+        [user("Q"), assistant("A", "hm"), user("R")],
+    )
+    row = prompt_row({"messages": messages, "chat_template_kwargs": options})
+    expected = hf_tokenizer(hybrid_folder).apply_chat_template(messages, chat_template=template, **options)["input_ids"]
+    assert encode_prompt(row, chat, 99, "auto").ids == expected
+
+
+def test_a_prompts_text_parts_are_joined_by_line_breaks_and_a_replys_by_nothing():
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    found = demonstration({"messages": [user(parts), assistant(parts), user("Q"), assistant(parts)]})
+    assert found == Demonstration([user("a\nb"), assistant("a\nb"), user("Q")], "", "ab")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<details type="reasoning" done="true">\n<summary>Thought for 2 seconds</summary>\n> 28 fits.\n</details>\n3',
+        "<|channel>thought\n28 fits.\n<channel|>3",
+    ],
+)
+def test_other_programs_thoughts_are_not_graded(text):
+    assert demonstration({"prompt": "Q", "response": text}) == Demonstration([user("Q")], "28 fits.", "3")
+
+
+def test_a_lone_tag_inside_a_line_is_refused_unless_the_row_says_what_it_is():
+    row = {"prompt": "Q", "response": "So 3 is left.</think>3"}
+    with pytest.raises(UserError, match="cannot tell if a </think>"):
+        demonstration(row)
+    assert demonstration(row | {"thought": ""}).answer == row["response"]
+
+
+def test_a_batch_of_the_responses_api_is_read():
+    def answered(name, status, *more):
+        output = [*more, {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "3"}]}]
+        return {"custom_id": name, "response": {"body": {"object": "response", "status": status, "output": output}}}
+
+    replies = [
+        answered("a", "completed"),
+        answered("b", "completed", {"type": "reasoning", "summary": []}),
+        answered("c", "incomplete"),
+    ]
+    data = write_rows(Path("in.jsonl"), [{"id": name, "prompt": name, "answer": "3"} for name in "abc"])
+    command(evaluation, task="exact", data=data, responses=write_rows(Path("replies.jsonl"), replies), out="out")
+    found = [(row["reward"], row["mode"]) for row in read_rows(Path("out/rows.jsonl"))]
+    assert found == [(1, "direct"), (1, "think"), (0, "direct")]
+
+
+def test_a_choice_may_quote_its_option():
+    assert rewards([{"prompt": "Q", "answer": "B", "response": "Answer:\n> B) iron"}], "choice") == [1]

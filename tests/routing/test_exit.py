@@ -1,13 +1,11 @@
 """--early-exit, and gates that stay shut, on a stand-in that checks its answer four times and can call a tool."""
 
 import json
-import random
 import re
+import shlex
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from string import Template
 
 import numpy as np
@@ -15,10 +13,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-import sft
 import stand_ins
 import switch
-from helpers import ROOT, command, hf_model, hf_tokenizer, read_rows, save_random, serving, user, write_rows
+from forking import forked
+from helpers import ROOT, command, hf_model, hf_tokenizer, read_rows, serving, user, write_rows
 from routing import exits, rule
 from routing.labels import Labels
 from routing.source import SourceModel
@@ -157,57 +155,9 @@ def test_a_dry_run_times_the_reading_of_the_thoughts(checker, with_exit, tmp_pat
     assert "the reading of the thoughts takes" in capsys.readouterr().out and not (tmp_path / "out").exists()
 
 
-def test_the_service_pages_commands_from_the_log_to_the_served_adapter(converter, smollm, tmp_path):
-    """On a small Llama with SmolLM2's tokenizer and a template like Qwen3.5's. Its colours need a thought."""
-    rng, model = random.Random(0), tmp_path / "sft/model"
-    sums, colours = ([f"{text} {n}?" for n in range(30)] for text in ("What is 0 times", "Which colour has flag"))
-    lessons = [{"prompt": text, "thought": thought, "response": "0"} for text in sums for thought in ("Nil.", "")]
-    lessons += [{"prompt": text, "thought": "Look.", "response": "red"} for text in colours]
-    lessons += [{"prompt": text, "thought": "", "response": "blue"} for text in colours]
-    save_random(
-        tmp_path / "base", "llama", vocab_size=49152, hidden_size=64, initializer_range=0.02, tie_word_embeddings=True
-    )
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(Path(smollm, name), tmp_path / "base" / name)
-    data = write_rows(tmp_path / "sft.jsonl", rng.sample(lessons, len(lessons)))
-    command(
-        sft, model=tmp_path / "base", data=data, epochs=20, batch_tokens=400, lr=4e-3, val_share=0, out=model.parent
-    )
-    (model / "chat_template.jinja").write_text(stand_ins.QWEN3_5)
-    subprocess.run(
-        [sys.executable, converter, model, "--outtype", "f32", "--outfile", tmp_path / "base.gguf"], check=True
-    )
-
-    log = write_rows(tmp_path / "log.jsonl", [{"messages": [user(text)]} for text in sums[5:] + colours[5:]])
-    names = {
-        "MODEL": model,
-        "LOG": log,
-        "OUT": tmp_path / "out",
-        "LLAMA": converter.parent,
-        "BASE": tmp_path / "base.gguf",
-    }
-    page = (ROOT / "docs/service.md").read_text()
-
-    def lines(start):
-        found = re.findall(rf"(?m)^{start}.*", page)
-        return [Template(line).substitute(names).replace("python", sys.executable, 1).split() for line in found]
-
-    with serving("llama-server", "-m", names["BASE"]) as client:
-        names["URL"] = client.base_url
-        for words in lines("python "):
-            subprocess.run(words, cwd=ROOT, check=True)
-    with serving(*lines("llama-server ")[0]) as client:
-        asked = (
-            client.chat.completions.create(model="", messages=[user(text)], temperature=0)
-            for text in sums[:5] + colours[:5]
-        )
-        replies = [reply.choices[0].message for reply in asked]
-    assert [reply.content.split() for reply in replies] == [["</think>", "0"]] * 5 + [["Look.", "</think>", "red"]] * 5
-
-
 def test_llama_server_closes_thoughts_early_and_keeps_the_content_clean(converter, with_exit, tmp_path):
     gguf = tmp_path / "model.gguf"
-    subprocess.run([sys.executable, converter, with_exit / "model", "--outtype", "f32", "--outfile", gguf], check=True)
+    assert forked(converter, with_exit / "model", "--outtype", "f32", "--outfile", gguf).returncode == 0
     with serving("llama-server", "-m", gguf) as client:
         asked = (
             client.chat.completions.create(model="", messages=[user(text)], temperature=0)
@@ -218,3 +168,61 @@ def test_llama_server_closes_thoughts_early_and_keeps_the_content_clean(converte
             for reply in (one.choices[0].message for one in asked)
         ]
     assert found.count(("red", "Look it up.\n\nIt is red.")) >= 9, found
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+def test_the_service_pages_commands_from_the_log_to_the_adapter_and_back(converter, checker, tmp_path):
+    names = {"MODEL": checker, "LLAMA": converter.parent, "OUT": tmp_path / "out", "BASE": tmp_path / "base.gguf"}
+    names |= {name: tmp_path / f"{name}.jsonl" for name in ("GATEWAY_LOG", "LOG", "REPLIES")}
+    logged = [
+        {"id": n, "messages": [user(text)], "model_parameters": {}} for n, text in enumerate(SUMS[40:] + FLAGS[40:])
+    ]
+    logged += [row | {"model_parameters": {"tools": LOOK_UP}} for row in logged[::8]]
+    write_rows(names["GATEWAY_LOG"], logged)
+    page = re.findall(r"(?m)^(?:jq|python|llama-server) .*", (ROOT / "docs/service.md").read_text())
+    lift, dry_run, fit, convert, serve, watch, move, roll_back = page
+
+    def words(line):
+        return shlex.split(Template(line).substitute(names))
+
+    def shell(line):
+        return subprocess.run(Template(line).substitute(names), shell=True, check=True, capture_output=True).stdout
+
+    def python(*words):
+        assert (result := forked(*words)).returncode == 0, result.stderr
+
+    def ask(client, prompts, **options):
+        """Each reply's thought, and its content or its call."""
+        replies = [
+            client.chat.completions.create(model="", messages=[user(p)], temperature=0, **options) for p in prompts
+        ]
+        write_rows(names["REPLIES"], [reply.model_dump() for reply in replies])
+        messages = (reply.choices[0].message for reply in replies)
+        return [
+            (getattr(m, "reasoning_content", "").strip(), m.tool_calls[0].function.name if m.tool_calls else m.content)
+            for m in messages
+        ]
+
+    shell(lift)
+    python(converter, checker, "--outtype", "f32", "--outfile", names["BASE"])
+    with serving(*words(roll_back)) as client:
+        names["URL"], prompts = client.base_url, SUMS[30:34] + FLAGS[30:34]
+        assert all(thought for thought, _ in ask(client, prompts))
+        for line in (dry_run, fit):
+            python(*words(line)[1:], "--max-new-tokens=80")
+    python(*words(convert)[1:])
+    schema = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+    with serving(*words(serve)) as client:
+        assert [call for _, call in ask(client, prompts, tools=LOOK_UP)] == ["look_up"] * 8
+        found = ask(
+            client, prompts, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        )
+        assert [(thought, json.loads(text)["answer"]) for thought, text in found] == [("", "0")] * 4 + [
+            (WHOLE, "red")
+        ] * 4
+        assert ask(client, SUMS[30:31], extra_body={"chat_template_kwargs": {"force_thinking": True}})[0][0]
+        assert ask(client, prompts) == [("", "0")] * 4 + [(WHOLE, "red")] * 4
+    assert float(shell(watch)) == 0.5
+    python(*words(move)[1:])
+    moved = json.loads((tmp_path / "out-more/summary.json").read_text())["parts"]["all"]["switch"]["think_rate"][0]
+    assert moved == pytest.approx(0.75, abs=0.05)

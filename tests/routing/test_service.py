@@ -10,9 +10,8 @@ import pytest
 import stand_ins
 import switch
 from helpers import command, completion, hf_tokenizer, read_rows, save_hybrid, user, write_rows
-from routing import requests, rewards, saved
+from routing import rewards
 from runtime.log import UserError
-from sample import load
 from text.chats import prompt_row
 from text.overlap import prompt_key
 from text.prompts import encode_prompt
@@ -39,7 +38,7 @@ def run(trained, out, **flags):
         patch.setattr("routing.strangers.INVENTED", 4)
         patch.setattr("routing.strangers.TRIAL_TOKENS", 1)
         patch.setattr("routing.check.LIMITS", {})
-        command(switch, **flags, out=out)
+        command(switch, **{name: value for name, value in flags.items() if value is not None}, out=out)
     return read_rows(out / "samples.jsonl") if out.exists() else None
 
 
@@ -77,41 +76,20 @@ def test_a_server_that_fails_midway_loses_no_finished_reply(trained, served, tmp
 
 
 def test_a_prompt_that_the_server_refuses_is_skipped_and_its_context_is_kept_to(trained, served, tmp_path, capsys):
-    respond, served.models = served.respond, [{"id": "base", "max_model_len": 48}]
+    respond, served.models = (
+        served.respond,
+        [{"id": "lora", "parent": "base", "max_model_len": None}, {"id": "base", "max_model_len": 400}],
+    )
     refused = run(trained, tmp_path / "a")[-1]["prompt"]
     decode = hf_tokenizer(trained / "sft/model").decode
     served.respond = lambda request: (
         400 if f"\n{refused}<" in str(decode(request["prompt"]) if request["temperature"] else "") else respond(request)
     )
-    rows = run(trained, tmp_path / "b", url=served.url)
+    rows = run(trained, tmp_path / "b", url=served.url, max_new_tokens=999)
     assert (
         refused not in {row["prompt"] for row in rows} and "skipped: the server refused it" in capsys.readouterr().out
     )
-    assert max(len(one["prompt"]) + one["max_tokens"] for one in served.requests if one["temperature"]) == 48
-
-
-def test_prompts_that_replace_refused_ones_get_their_own_replies(trained, served, tmp_path, monkeypatch, capsys):
-    respond, decode = served.respond, hf_tokenizer(trained / "sft/model").decode
-    served.respond = lambda one: 400 if one["max_tokens"] > 1 and "%5" in decode(one["prompt"]) else respond(one)
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="no model was written"):
-        patch.setattr("routing.labels.Labels.fault", lambda labels: "a fault")
-        run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)
-    kept, served.respond = len(read_rows(tmp_path / "out/samples.jsonl")), respond
-    added = run(trained, tmp_path / "out", prompts=40, url=served.url, temperature=0)[kept::2]
-    own = load(trained / "sft", "fp32").generate([row["prompt"] for row in added], "think", temperature=0)
-    assert added and [row["thought"] for row in added] == [row["thought"] for row in own]
-    assert "finds 100% of the server's greedy tokens" in capsys.readouterr().out
-
-
-def test_saved_replies_get_their_hidden_tests_back():
-    rows = [{"prompt": "P", "hidden_tests_left_out": True}, {"prompt": "Q"}]
-    found = saved.with_hidden_tests(rows, [{"prompt": "Q"}, {"prompt": "P", "hidden_tests": "[1]"}])
-    assert [row.get("hidden_tests") for row in found] == ["[1]", None] and not found[0]["hidden_tests_left_out"]
-
-
-def test_a_log_that_begins_in_the_middle_of_a_line_loses_only_that(tmp_path):
-    (tmp_path / "log.jsonl").write_text('le": "user"}]}\n' + "".join(f'{{"prompt": "{n}"}}\n' for n in range(20)))
-    assert len(requests.read_log(str(tmp_path / "log.jsonl"), prompt_row)) == 20
+    assert max(len(one["prompt"]) + one["max_tokens"] for one in served.requests if one["temperature"]) == 400 - 64
 
 
 def test_a_judge_that_is_down_is_not_taken_for_a_gain_from_thinking():
@@ -134,13 +112,14 @@ def test_raising_prompts_samples_only_new_ones_and_lowering_it_is_refused(traine
     first = run(trained, tmp_path / "out", url=served.url)
     served.requests.clear()
     more = run(trained, tmp_path / "out", url=served.url, prompts=40)
-    assert more[:60] == first and [row["prompt_number"] for row in more[::2]] == list(range(1, 41))
-    assert sum(request["max_tokens"] > 1 and request["temperature"] > 0 for request in served.requests) == 20
+    assert len({row["prompt"] for row in more}) == 40 and set(map(str, texts(first))) <= set(map(str, texts(more)))
+    asked = sum(request["max_tokens"] > 28 and request["temperature"] > 0 for request in served.requests)
+    assert asked == len(more) - len(first)
     given = [row["prompt"] for row in read_rows(trained / "data/prompts.jsonl")]
-    assert all(sum(row["prompt"] == text for row in more[::2]) <= given.count(text) for text in given)
+    assert all(sum(row["copies"] for row in more[::2] if row["prompt"] == text) <= given.count(text) for text in given)
     with pytest.raises(UserError, match="prompts 40, not 35"):
         run(trained, tmp_path / "out", url=served.url, prompts=35)
-    assert len(run(trained, tmp_path / "out", prompts=45, seed=1, overwrite=True)) == 90
+    assert len({row["prompt"] for row in run(trained, tmp_path / "out", prompts=45, seed=1, overwrite=True)}) == 45
     assert read_rows(tmp_path / "out/samples.jsonl")[0]["think_logit"] is not None  # none is the server's
 
 
@@ -160,7 +139,8 @@ def test_a_logs_unusable_rows_are_counted_by_cause(trained, tmp_path, capsys):
     bad += [{"prompt": "1%7", "chat_template_kwargs": {"enable_thinking": False}}, {"prompt": "1%7", "tools": TOOLS}]
     log = write_rows(tmp_path / "log.jsonl", good + bad)
     log.write_text(log.read_text() + '{"messages": [{"ro')
-    assert len(run(trained, tmp_path / "out", data=log, reward="agree", prompts=1000)) == 2 * len(good)
+    assert len(run(trained, tmp_path / "out", data=log, reward="agree", prompts=1000)) > 0
+    assert sum(row["copies"] for row in read_rows(tmp_path / "out/samples.jsonl")) == 2 * len(good)
     printed = capsys.readouterr().out
     for line in (
         r"3 skipped: .* image_url \(first at line 91\)",
@@ -169,8 +149,12 @@ def test_a_logs_unusable_rows_are_counted_by_cause(trained, tmp_path, capsys):
         "1 skipped: the request sets its own mode",
         "1 skipped: .* not trained to call tools",
         "scores 1 by definition",
+        "of 90 of the 98 requests",
     ):
         assert re.search(line, printed), line
+    run(trained, tmp_path / "again", samples=tmp_path / "out/samples.jsonl", preset=None, prompts=0, max_new_tokens=32)
+    assert "of 90 of the 98 requests" in capsys.readouterr().out
+    assert json.loads((tmp_path / "again/summary.json").read_text())["by_agreement"]
 
 
 def test_tools_calls_and_results_render_as_in_transformers(public_data, tmp_path):
