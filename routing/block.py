@@ -15,7 +15,7 @@ from torch import Tensor
 from routing.states import ReplyStates, States
 from weights.checkpoint import EMBEDDING, HEAD, Checkpoint
 
-SHUT = -30.0  # the input of our neurons' gates, at most, on every token but the switch
+SHUT = -60.0  # our gates' input, at most, on the other tokens of a fit. So deep, it stays below 0 on new ones too
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -101,7 +101,7 @@ class LastBlock:
         """The neurons of an earlier fit: far shut on other tokens, and at work at the switch."""
         shut = (reading.others.n[:: 1 + len(reading.others) // 2048] @ self.mlp.gate.float().T).quantile(
             0.99, dim=0
-        ) < SHUT / 4
+        ) < -7.5
         return (shut & (self.effects(reading.at_switch).amax(0) > 0.01)).nonzero()[:, 0].tolist()
 
     def spare(self, others: States, count: int) -> list[int]:

@@ -21,7 +21,7 @@ from routing.states import ReplyStates, States
 
 OPEN = 10.0  # the input of the choice neuron's gate at the switch
 FOREIGN, FAMILIAR = 50.0, 0.97  # the guard's gate on an invented prompt, and the share of the user's that pass it
-EXIT_SLOPE, EXIT_DEPTH = 100.0, -100.0  # the exit's gate for each unit of its probe, and at most on other tokens
+EXIT_SLOPE = 100.0  # the exit's gate for each unit of its probe
 STEEPER, EXIT_PUSH = 8.0, 0.25  # see fit_exit
 
 
@@ -38,7 +38,7 @@ def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, steps: int) -> Ten
     return value.detach()
 
 
-def fit_gate(score: Tensor, own: Tensor, others: Tensor, depth: float) -> Tensor:
+def fit_gate(score: Tensor, own: Tensor, others: Tensor, depth: Tensor | float) -> Tensor:
     """The score, plus a term that is about 0 on the gate's `own` tokens and takes the others below `depth`."""
     penalty = 0.01 * spread(own).square()  # what a weight may add to the error on a new token of its own
     moments = sum(n.double().T @ n.double() / len(n) for n in (own, others)) + penalty.diag()
@@ -61,7 +61,7 @@ def fit_guard(familiar: States, invented: States, others: States) -> Probe | Non
     ridge = Ridge(both)
     probe, one = ridge.fit(FOREIGN * (torch.arange(len(both)) >= count)), ridge.fit(torch.ones(len(both)))
     score = probe.weights - probe.held_out[:count].quantile(FAMILIAR) * one.weights
-    gate = fit_gate(score, both, others.n, SHUT - 2 * FOREIGN)  # deeper, as unfamiliar text raises the score too
+    gate = fit_gate(score, both, others.n, SHUT - 1.5 * FOREIGN)  # deeper, as unfamiliar text raises the score too
     held_out = probe.held_out[:count] + familiar.n @ (gate - probe.weights)
     most = 0.05 * count + 1.645 * math.sqrt(0.05 * 0.95 * count)
     return Probe(gate, held_out) if (held_out > 0).sum() <= most else None
@@ -76,7 +76,10 @@ def fit_router(head: Head, direct_id: int, reading: ReplyStates, margin: Tensor,
     ridge = Ridge(switch.n, copies.clamp(min=1e-3).numpy())
     one = ridge.fit(torch.ones(len(switch))).weights
     level = ridge.fit(OPEN / scale).weights  # it opens wider where a shared expert's own gate is narrow
-    gates = torch.stack([fit_gate(level, switch.n.repeat_interleave(copies.clamp(max=32), 0), others.n, SHUT), guard])
+    # Where the mode does not matter, the gate may be shut or open, but not far open.
+    held = torch.cat([others.n, switch.n[copies == 0]])
+    depths = torch.where(torch.arange(len(held)) < len(others), SHUT, OPEN)
+    gates = torch.stack([fit_gate(level, switch.n.repeat_interleave(copies.clamp(max=32), 0), held, depths), guard])
 
     # A first guess, in which a unit along `down` takes one nat from the log-odds of thinking.
     opening = F.silu(switch.n @ gates[0]).clamp(min=1) * scale
@@ -116,5 +119,5 @@ def fit_exit(probe: Tensor, threshold: float, breaks: States, closers: States, o
     """
     some = breaks.n[:: 1 + len(breaks) // 4096]
     one = Ridge(some).fit(torch.ones(len(some))).weights
-    gate = STEEPER * fit_gate(EXIT_SLOPE * (probe - threshold * one), some, others.n, EXIT_DEPTH)
+    gate = STEEPER * fit_gate(EXIT_SLOPE * (probe - threshold * one), some, others.n, -EXIT_SLOPE)
     return Neurons(gate[None], EXIT_PUSH * one[None], closers.x.mean(0, keepdim=True))

@@ -189,14 +189,14 @@ def checker(smollm, folder):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes))
 
     def noise(count):
-        return tokenizer.decode(rng.sample(range(20, 9000), count))
+        return tokenizer.decode(rng.sample(range(20, rng.choice([300, 3000, 30000])), count))
 
     def example():
         """Parts of a chat, each with whether it is learned. A direct opening and an early close are not."""
         question, kind = rng.choice(SUMS + FLAGS), rng.choice(["plain"] * 4 + ["json", "tool", "tool", "other"])
         chat = [user(question)]
         if kind in ("tool", "other") and rng.random() < 0.7:  # so that no prompt derails it
-            question = noise(rng.randint(2, 40))
+            question = noise(rng.randint(2, 60))
             chat = [{"role": rng.choice(["system", "assistant"]), "content": noise(9)}, user(question)][
                 rng.randint(0, 1) :
             ]
@@ -210,7 +210,7 @@ def checker(smollm, folder):
         parts = [(prompt, False), ("<think>", True), ("\n", True) if count else ("\n\n", False)]
         parts += [(text, True) for paragraph in paragraphs[:count] for text in (paragraph, "\n", "\n")]
         parts = [*parts[: -1 if count == 6 else None], ("</think>", count in (0, 6)), ("\n\n", True)]
-        parts += [('{"answer": "', False), (answer + '"}', True)] if kind == "json" else [(answer, True)]
+        parts += [('{"', rng.random() < 0.1), (f'answer": "{answer}"}}', True)] if kind == "json" else [(answer, True)]
         return [(id, learned) for text, learned in [*parts, ("<|im_end|>", True)] for id in tokenizer.encode(text)]
 
     # The head's other rows stay 0, so that they can count as one logit, and training takes seconds.
@@ -218,9 +218,9 @@ def checker(smollm, folder):
     used = torch.cat([ids[ids[:, 1] == 1, 0] for ids in examples]).unique()
     rows, others = torch.zeros(len(used), 128, requires_grad=True), torch.tensor(len(tokenizer) - len(used)).log()
     embedding = model.model.embed_tokens.weight.detach()
-    optimizer = torch.optim.AdamW([rows, *model.model.layers.parameters(), model.model.norm.weight], 4e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 300)
-    for _ in range(300):
+    optimizer = torch.optim.AdamW([rows, *model.model.layers.parameters(), model.model.norm.weight], 3e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, 400)
+    for _ in range(400):
         ids, learned = torch.nn.utils.rnn.pad_sequence(rng.sample(examples, 16), True).unbind(2)
         hidden = model.model(inputs_embeds=embedding[ids[:, :-1]]).last_hidden_state[learned[:, 1:] == 1]
         logits = torch.cat([hidden @ rows.T, others.expand(len(hidden), 1)], 1)
