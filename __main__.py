@@ -7,11 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent
 # A command is a script that ends by running its Config, here or one folder down. So a fork's own is one too.
 SCRIPTS = (file for pattern in ("[a-z]*.py", "[a-z]*/*.py") for file in sorted(ROOT.glob(pattern)))
-COMMANDS = {
-    file.stem: ".".join(file.relative_to(ROOT).with_suffix("").parts)
-    for file in SCRIPTS
-    if file.read_bytes().rstrip().endswith(b"flags.run(main, Config)")
-}
+RUNNABLE = [file for file in SCRIPTS if file.read_bytes().rstrip().endswith(b"flags.run(main, Config)")]
+COMMANDS = {file.stem: ".".join(file.relative_to(ROOT).with_suffix("").parts) for file in RUNNABLE}
 
 
 def main() -> None:

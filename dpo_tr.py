@@ -16,6 +16,8 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import runtime.threads  # noqa: F401
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

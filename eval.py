@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import runtime.threads  # noqa: F401
+
 from graders import gradable, ifeval, is_function
 from report.frontier import FRONTIER_FIELDS, frontier
 from report.judging import Judge, probe, reward_judge, server_judge

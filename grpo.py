@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, mean, pstdev
 
+import runtime.threads  # noqa: F401
+
 import torch
 
 from model import LanguageModel

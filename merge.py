@@ -10,6 +10,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Literal
 
+import runtime.threads  # noqa: F401
+
 import torch
 from torch import Tensor
 

@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ops.attention import Attend
 from ops.layers import Embedding, Linear, RMSNorm
 from ops.logprobs import token_logprobs
 
-# (layer, q, k, v) -> output. q and the output are [tokens, heads, head_dim]; k and v have kv_heads.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 LoadHook = Callable[[Tensor], None]  # is given the load on each block's experts
 
 

@@ -15,6 +15,8 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+import runtime.threads  # noqa: F401
+
 from data import assorted, benchmarks, intents, public, recipes, sources, words
 from data.settings import Splitting
 from data.sources import Problem
@@ -134,9 +136,8 @@ def from_problems(config: Config, draft: Path) -> Files:
         return {**assorted.make_prompts(config.paths, config.prompts_size or 240, config.test_size or 120, rng)}
     if name not in sources.TASKS:
         if name == "mixed":
-            whole = intents.added_to(
-                words.read_problems(config.paths["mawps"], with_svamp=False), config.paths["clinc150"]
-            )
+            mawps = words.read_problems(config.paths["mawps"], with_svamp=False)
+            whole = intents.added_to(mawps, config.paths["clinc150"])
         elif name == "words":
             whole = words.read_problems(config.paths[name], config.test_path)
         else:

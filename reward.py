@@ -17,6 +17,8 @@ from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
+import runtime.threads  # noqa: F401
+
 import numpy as np
 import torch
 from torch import nn

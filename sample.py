@@ -13,12 +13,14 @@ import gc
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+
+import runtime.threads  # noqa: F401
 
 import numpy as np
 import torch
@@ -38,17 +40,7 @@ from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
 from text.chats import END_THINK, Message, prompt_row
 from text.dial import Dial
-from text.prompts import (
-    Prompt,
-    Sample,
-    Sequence,
-    answers,
-    closing_places,
-    deadline,
-    encode_prompts,
-    job_groups,
-    started,
-)
+from text.prompts import Prompt, Sample, Sequence, answers, closing_places, encode_prompts, job_groups, per_row, started
 from text.rows import Row, read_rows, write_rows
 from weights import checkpoint
 from weights.frozen import PREFILL_TOKENS, FrozenModel, cache_for, compile_blocks
@@ -251,19 +243,25 @@ def sample(
     """k replies to each prompt, in order. The ranks share the work, and all get every reply. `saved` is a journal."""
     k = settings.k
 
-    def work(jobs: list[int]) -> Iterator[tuple[int, tuple[Row, np.ndarray]]]:
+    def replies(own: Sampling, jobs: list[int]) -> Iterator[tuple[int, tuple[Row, np.ndarray]]]:
         numbers = {sampler.start(prompts[job // k], f"{round} {job // k} {job % k}", settings): job for job in jobs}
-        with progress("sample", len(jobs), "replies") as bar:
-            for batch in Engine(sampler, list(numbers), settings).run():
-                for sequence in (sequence for sequence in batch if sequence.done):
-                    bar.update()
-                    yield numbers[sequence], (sequence.fields(sampler.chat), np.array(sequence.ids, dtype=np.int32))
+        for batch in Engine(sampler, list(numbers), own).run():
+            for sequence in (sequence for sequence in batch if sequence.done):
+                yield numbers[sequence], (sequence.fields(sampler.chat), np.array(sequence.ids, dtype=np.int32))
         torch.cuda.empty_cache()  # else optimiser state would settle in the cache's block and pin all of it
+
+    def work(jobs: list[int]) -> Iterable[tuple[int, tuple[Row, np.ndarray]]]:
+        results = replies(settings, jobs)
+        if device().type == "cpu" and torch.get_num_threads() > 1:
+            from weights.workers import on_cores
+
+            results = on_cores(replies, settings, jobs, per_row(prompts, k), sampler.model)
+        return progress("sample", len(jobs), "replies", results)
 
     results, samples = journal.share(work, job_groups(prompts, k), saved, partial(answers, prompts, k)), []
     for job, (fields, ids) in enumerate(results):
-        due = deadline(prompts[job // k], sampler.chat, settings.think_budget)
-        closing = closing_places(list(ids), due, sampler.chat) if fields.get("budgeted") else range(0)
+        budget = settings.think_budget if fields.get("budgeted") else None
+        closing = closing_places(prompts[job // k], list(ids), sampler.chat, budget)
         samples.append(Sample.of(prompts[job // k], job % k, fields, ids, closing))
     return samples
 

@@ -14,6 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+import runtime.threads  # noqa: F401
+
 import torch
 from torch import Tensor
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import runtime.threads  # noqa: F401
+
 from data.benchmarks import TASKS
 from data.recipes import MODES
 from graders import GRADERS, gradable

@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import runtime.threads  # noqa: F401
+
 import numpy as np
 
 from graders import default_reward, gradable

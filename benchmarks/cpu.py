@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
 from types import ModuleType
@@ -47,8 +48,8 @@ class Bench(Computing):
     """GSM8K problems. Default: from the hub."""
     peer_python: str = sys.executable
     """The interpreter of an environment with trl==1.10.0 and requests. TRL dropped online DPO later."""
-    gguf: str | None = None
-    """--cpu-model as an f16 GGUF file. With it, sampling is timed beside openvino-genai in that environment too."""
+    gguf: tuple[str, ...] = ()
+    """--cpu-model as GGUF files, such as f16 and Q8_0. With them, sampling is timed beside openvino-genai too."""
     repeats: int = 3
     """Each CPU figure is the median of this many runs."""
 
@@ -75,7 +76,8 @@ def peer(bench: Bench, seed: int, **job: Any) -> Turn:
     job = {"dtype": precision(bench.dtype), "out": out, "seed": seed} | job
     command = [bench.peer_python, str(Path(__file__).with_name("peers.py"))]
     keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # as ranks.py does for us
-    done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, env=os.environ | keep_memory)
+    spin = {name: value for name, value in os.environ.items() if name not in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")}
+    done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, env=spin | keep_memory)
     require(done.returncode == 0, f"the peer failed: {done.stderr.decode(errors='replace')[-300:]}")
     return Turn(*json.loads(Path(out, "result.json").read_text()))
 
@@ -109,8 +111,9 @@ def sampling(work: Workload, bench: Bench) -> Rows:
 
     theirs = partial(peer, bench, model=model, prompts=[prompt.ids for prompt in prompts], k=work.k, options=options)
     peers: dict[str, Contender] = {"transformers": partial(theirs, task="generate")}
-    for cache in ("bf16", "u8") if bench.gguf and not work.model else ():
-        peers[f"OpenVINO GenAI, {cache} cache"] = partial(theirs, task="openvino", gguf=bench.gguf, cache=cache)
+    for gguf, cache in product(() if work.model else bench.gguf, (precision(bench.dtype).replace("fp", "f"), "u8")):
+        name = f"OpenVINO GenAI, {Path(gguf).name}, {cache} cache"
+        peers[name] = partial(theirs, task="openvino", gguf=gguf, cache=cache, shared=bool(work.system))
     return race(work.title, {"ours": ours} | peers, bench.repeats)
 
 
@@ -164,6 +167,7 @@ RULES = " ".join(f"Rule {n}: show each step of your working." for n in range(40)
 PARTS = {
     "sample": partial(sampling, Workload("Sampling 16 prompts x 4, up to 192 tokens", prompts=16, k=4)),
     "one": partial(sampling, Workload("Sampling one reply", prompts=1, k=1)),
+    "long": partial(sampling, Workload("Sampling 24 replies, up to 512 tokens", 24, 1, {"max_new_tokens": 512})),
     "system": partial(sampling, Workload("16 x 2, long system prompt, top-p", 16, options=NUCLEUS, system=RULES)),
     "3b": partial(sampling, replace(LARGE, options=NUCLEUS)),
     "sft": partial(training, Workload("SFT on 32 examples", prompts=32)),

@@ -34,12 +34,14 @@ def openvino(job: Job, tokenizer: Any) -> Result:
 
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 2, 2048  # GB, and tokens
+    scheduler.enable_prefix_caching = job["shared"]
     pipeline = genai.ContinuousBatchingPipeline(job["gguf"], scheduler, "CPU", {"KV_CACHE_PRECISION": job["cache"]})
     options = job["options"] | {"num_return_sequences": job["k"], "stop_token_ids": {tokenizer.eos_token_id}}
     prompts = [Tensor(torch.tensor([ids]).numpy()) for ids in job["prompts"]]
     sampling = partial(genai.GenerationConfig, do_sample=True, **options)
     settings = [sampling(rng_seed=1000 * job["seed"] + n) for n in range(len(prompts))]
-    pipeline.generate(prompts, [genai.GenerationConfig(max_new_tokens=2)] * len(prompts))  # to warm up
+    backwards = [Tensor(torch.tensor([ids[::-1]]).numpy()) for ids in job["prompts"]]  # to warm up, but cache no prompt
+    pipeline.generate(backwards, [genai.GenerationConfig(max_new_tokens=2)] * len(prompts))
     began = time.perf_counter()
     results = pipeline.generate(prompts, settings)
     return time.perf_counter() - began, sum(len(reply) for result in results for reply in result.m_generation_ids)

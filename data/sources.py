@@ -86,10 +86,8 @@ def generate(task: Task, sft_size: int, prompts_size: int, test_size: int, rng: 
 
 
 def gsm8k_problem(row: Row) -> Problem:
-    row, needs = (
-        {name.strip().casefold(): value for name, value in row.items()},
-        "a GSM8K row needs text as 'question', and steps then '#### gold' as its 'answer'",
-    )
+    row = {name.strip().casefold(): value for name, value in row.items()}
+    needs = "a GSM8K row needs text as 'question', and steps then '#### gold' as its 'answer'"
     require(isinstance(row.get("question"), str) and isinstance(row.get("answer"), str), needs)
     steps, _, gold = (part.strip() for part in row["answer"].replace("\r\n", "\n").rpartition("####"))
     require(row["question"].strip() and steps and gold, needs)

@@ -33,10 +33,8 @@ def user_turns(messages: list[Message]) -> list[str]:
 
 def sft_pair(messages: list[Message], thought: str, answer: str, direct: str, fields: Row) -> BothModes:
     thinking = {"role": "assistant", "content": answer, "reasoning_content": thought}
-    return (
-        {"messages": [*messages, thinking]} | fields if thought else None,
-        {"messages": [*messages, {"role": "assistant", "content": direct}]} | fields,
-    )
+    answering = {"messages": [*messages, {"role": "assistant", "content": direct}]} | fields
+    return {"messages": [*messages, thinking]} | fields if thought else None, answering
 
 
 class Splitter:

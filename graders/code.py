@@ -89,11 +89,8 @@ def program_in(answer: str, function: str) -> str | None:
     """The last Python block that defines the function, or prints if there is none. Failing that, the last block."""
     blocks = BLOCK.findall(answer.replace("\r\n", "\n"))
     sign = rf"\bdef {function}\b" if function else r"\bprint ?\(|\bstdout\b|\bwrite\("
-    programs = [
-        (label, body)
-        for label, body in blocks
-        if label.lower() in PYTHON_LABELS and re.search(sign, body) and not body.lstrip().startswith(SHELL_PROMPTS)
-    ]
+    python = [(label, body) for label, body in blocks if label.lower() in PYTHON_LABELS and re.search(sign, body)]
+    programs = [(label, body) for label, body in python if not body.lstrip().startswith(SHELL_PROMPTS)]
     return textwrap.dedent((programs or blocks)[-1][1]).rstrip() if blocks else None
 
 

@@ -24,12 +24,6 @@ def conclusion(text: str, in_words: bool) -> str:
     return sentences[0] if in_words or not able or BOLD.search(sentences[0] + "**") else able[-1]
 
 
-def concludes(text: str) -> bool:
-    """Does it end by stating a result?"""
-    last = SENTENCE_END.split(text.strip())[-1]
-    return bool(STATED.search(last) or CONCLUDING.match(last))
-
-
 def answer_in(text: str, prompt: str, in_words: bool) -> str | None:
     """A number or some words. None if it may be a formula, which takes a parser, or if the reply offers a choice."""
     sentence = conclusion(text, in_words)

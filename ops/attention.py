@@ -13,6 +13,9 @@ from torch import Tensor
 
 import ops
 
+# (layer, q, k, v) -> output. q and the output are [tokens, heads, head_dim]; k and v have kv_heads.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
 
 @cache
 def flash_attention() -> Callable[..., Any]:
@@ -23,9 +26,7 @@ def flash_attention() -> Callable[..., Any]:
     return partial(varlen_attn, window_size=(-1, 0), **grouped)  # causal
 
 
-def packed_attention(
-    lengths: list[int], device: torch.device, skipped: list[int] | None = None
-) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+def packed_attention(lengths: list[int], device: torch.device, skipped: list[int] | None = None) -> Attend:
     """The model's `attend` for sequences of these lengths laid end to end, each blind to the others.
 
     Each one's first `skipped` tokens have keys and values, but no queries.
@@ -78,16 +79,16 @@ def paged_attention(
     mask = torch.where(visible.view(-1, page)[slots], 0.0, -math.inf)
     padded = torch.full(visible.shape, -math.inf)
     tiles = (table[:, None, :] * kv_heads + kv_head[:, None]).flatten()[slots].int()[:, None]
-    key_rows, value_rows = (tiles * size + torch.arange(size, dtype=torch.int32) for size in (head_dim, page))
+    key_rows, value_rows = ((tiles * size + torch.arange(size).int()).flatten() for size in (head_dim, page))
+    bags = head_dim * torch.arange(len(slots)).int()
     queries, starts = slots // width, page * (in_use.sum(1).cumsum(0) - in_use.sum(1)).int()
     keys, values = keys.mT.flatten(1, 3), values.flatten(1, 3)
 
     def in_place(layer: int, q: Tensor) -> Tensor:
         scaled = (q.flatten(0, 1).to(keys.dtype) * head_dim**-0.5).index_select(0, queries)
-        scores = F.embedding_bag(key_rows, keys[layer], per_sample_weights=scaled, mode="sum")  # [tiles, page]
-        padded.view(-1, page).index_copy_(0, slots, scores + mask)
+        scores = torch.embedding_bag(keys[layer], key_rows, bags, per_sample_weights=scaled.flatten())[0]
+        padded.view(-1, page).index_copy_(0, slots, scores + mask)  # [tiles, page]
         weights = padded.softmax(1).to(q.dtype).view(-1, page).index_select(0, slots).flatten()
-        output = F.embedding_bag(value_rows.flatten(), values[layer], starts, per_sample_weights=weights, mode="sum")
-        return output.view(q.shape)
+        return torch.embedding_bag(values[layer], value_rows, starts, per_sample_weights=weights)[0].view(q.shape)
 
     return in_place

@@ -1,13 +1,13 @@
 """The paged KV cache. Keys and values live in small pages from one pool, so no sequence reserves its longest length."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 import ops
-from ops.attention import paged_attention
+from ops.attention import Attend, paged_attention
 
 PAGE = 32  # tokens in a page
 FP8 = torch.float8_e4m3fn
@@ -65,9 +65,7 @@ class PagedCache:
     def gather(self, layer: int, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         return self.keys[layer, pages, :, offsets], self.values[layer, pages, :, offsets]
 
-    def attention(
-        self, heads: int, table: Tensor, positions: Tensor
-    ) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+    def attention(self, heads: int, table: Tensor, positions: Tensor) -> Attend:
         """The model's `attend` for one new token a sequence. table: [batch, width], each sequence's pages."""
         pages, offsets = table.gather(1, positions[:, None] // PAGE)[:, 0], positions % PAGE
         read = paged_attention(heads, self.keys, self.values, table, positions + 1)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 256  # tokens of the vocabulary
@@ -33,7 +34,7 @@ def candidates(masses: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0) -> Tensor:
-    """One token a row, found where a number in (0, 1] falls in the cumulative distribution."""
+    """One token a row, found where a number in (0, 1] falls in the cumulative distribution. It may spoil `logits`."""
     if temperature < 1e-6:
         return logits.argmax(1)
     shares, top_k = uniforms[:, None], top_k if top_k < logits.shape[1] else 0
@@ -47,10 +48,10 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, top_k: int = 0, t
         return ids.gather(1, locate(masses, shares)[0])[:, 0]
 
     # A running sum over the whole vocabulary is slow, so find the block first, and then the token in it.
-    batch, size = logits.shape
-    scaled = logits.new_empty(batch, size + -size % BLOCK, dtype=torch.float32)
-    scaled[:, :size], scaled[:, size:] = logits, -math.inf
-    masses = scaled.div_(temperature).softmax(1).unflatten(1, (-1, BLOCK))  # [batch, blocks, BLOCK]
+    spare = -logits.shape[1] % BLOCK
+    scaled = (F.pad(logits, (0, spare), value=-math.inf) if spare else logits).float()
+    scaled.sub_(scaled.amax(1, keepdim=True)).mul_(math.log2(math.e) / temperature)
+    masses = scaled.exp2_().unflatten(1, (-1, BLOCK))  # [batch, blocks, BLOCK]
     block, shares = locate(masses.sum(2), shares)
     inside, _ = locate(masses.take_along_dim(block[:, :, None], dim=1)[:, 0], shares)
     return (block * BLOCK + inside)[:, 0]

@@ -49,10 +49,8 @@ class Packed(nn.Module):
     def __init__(self, *layers: Any) -> None:
         super().__init__()
         weights, biased = [layer.weight for layer in layers], getattr(layers[0], "bias", None) is not None
-        self.sizes, bias = (
-            [len(weight) for weight in weights],
-            torch.cat([one.bias for one in layers]) if biased else None,
-        )
+        self.sizes = [len(weight) for weight in weights]
+        bias = torch.cat([one.bias for one in layers]) if biased else None
         weight, mkldnn = torch.cat(weights) if weights[1:] else weights[0].detach(), torch.ops.mkldnn
         onednn, wide = weight.is_cpu and torch.backends.mkldnn.is_available(), weight.dtype == torch.float32
         self.product: Callable[..., Tensor] = F.linear

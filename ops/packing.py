@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.attention import packed_attention
+from ops.attention import Attend, packed_attention
 
 WORTH_SHARING = 24  # tokens. A shorter common prefix saves less than it costs to keep track of
 
@@ -75,7 +75,7 @@ class Layout:
 
     tokens: Tensor
     positions: Tensor
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
+    attend: Attend
     scored: Tensor
 
 

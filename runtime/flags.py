@@ -54,11 +54,9 @@ def read_preset(preset: str, command: str = "") -> dict[str, dict[str, Any]]:
         raise UserError(f"{path}: {error}") from error
     # A fork may have added commands, or deleted some that our own presets have tables for.
     commands = {command, *(file.stem for folder in (ROOT, Path()) for file in folder.glob("*.py"))}
-    commands |= {
-        name for ours in ROOT.glob("presets/*.toml") for name in re.findall(r"(?m)^\[(\w+)]", ours.read_text())
-    }
+    presets = "\n".join(ours.read_text() for ours in ROOT.glob("presets/*.toml"))
     for name, table in tables.items():
-        known = isinstance(table, dict) and name in commands
+        known = isinstance(table, dict) and (name in commands or f"\n[{name}]" in presets)
         require(known, f"{path}: '{name}' is not a command's table, such as [sft] or [dpo_tr]")
     return tables
 
@@ -109,9 +107,8 @@ def parse(cls: Any, command: str, argv: list[str]) -> Any:
     peek.add_argument("--help", "-h", action="store_true")
     given, _ = peek.parse_known_args(argv)
     preset = given.preset or getattr(cls, "preset", None)
-    if {"model", "preset"} <= cls.__dataclass_fields__.keys() and not (
-        preset or given.model or given.responses or given.help
-    ):
+    is_named = preset or given.model or given.responses or given.help
+    if {"model", "preset"} <= cls.__dataclass_fields__.keys() and not is_named:
         preset = "tiny"
         say("No --model or --preset given: using the tiny preset.")
     seed = int(given.seed) if re.fullmatch(r"-?\d+", given.seed or "") else None

@@ -12,6 +12,7 @@ from typing import Any
 from runtime import ranks
 from runtime.log import Stopped, say
 
+Work = Callable[[list[int]], Iterable[tuple[int, Any]]]
 Fits = Callable[[int, Any], bool]  # is this saved result one of this job?
 signals: list[int] = []  # those that have been put off. A signal belongs to the whole process, and so does this
 
@@ -72,12 +73,7 @@ def written(results: Iterable[tuple[int, Any]], journal: Path | None) -> dict[in
     return found
 
 
-def share(
-    work: Callable[[list[int]], Iterable[tuple[int, Any]]],
-    groups: list[int],
-    journal: Path | None,
-    fits: Fits | None = None,
-) -> list[Any]:
+def share(work: Work, groups: list[int], journal: Path | None, fits: Fits | None = None) -> list[Any]:
     """The results of numbered jobs, in order, on every rank. `work` yields those of its own jobs, in any order.
 
     `groups` has a number for each job. Jobs with the same number stay together, and groups go to the ranks in turn.

@@ -37,6 +37,10 @@ def node_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", size()))
 
 
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 @contextmanager
 def joined() -> Iterator[None]:
     """Set this process up as a rank, alone or among torchrun's. Also a decorator."""
@@ -54,7 +58,7 @@ def joined() -> Iterator[None]:
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
     if "TORCHELASTIC_RUN_ID" in os.environ and platform.system() == "Linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # else ranks outlive a torchrun that is killed
+        end_with_parent()  # else ranks outlive a torchrun that is killed
     alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     # This group carries Python objects, and ranks can end their rollouts hours apart. Tensors have their own.
     dist.init_process_group("gloo", timeout=timedelta(hours=24), **alone)

@@ -99,9 +99,8 @@ def texts_in(value: Any) -> list[str]:
 def turns(row: Row) -> list[Row]:
     """All the messages of a row in our layout: the system's, and the chat's."""
     listed, prompt = row.get("messages"), row.get("prompt")
-    require(
-        listed is None or (listed and isinstance(listed, list)), "'messages' must be a list that is not empty, in JSON"
-    )
+    is_list = listed and isinstance(listed, list)
+    require(listed is None or is_list, "'messages' must be a list that is not empty, in JSON")
     found = "Its 'prompt' is empty or not text" if "prompt" in row else f"Found {', '.join(row)}"
     has_text = isinstance(prompt, str) and prompt.strip()
     require(listed or has_text, f"needs text as 'prompt', or a list as 'messages'. {found}")

@@ -122,9 +122,8 @@ class Client:
             return read(self.api.post(path, body=body, cast_to=object))
         except self.openai.APIStatusError as error:
             status = error.status_code
-            require(
-                status not in (401, 403), f"the server refused the key ({status}): see {self.server.flag}key-variable"
-            )
+            flag = self.server.flag + "key-variable"
+            require(status not in (401, 403), f"the server refused the key ({status}): see {flag}")
             cause = " ".join(error.message.replace(self.key, "KEY").split())[:200]
             require(status not in (404, 405) and error.code != "insufficient_quota", f"the server said: {cause}")
             return Completion(error=cause, status=status)

@@ -19,13 +19,8 @@ TEMPLATED = {"tools", "tool_calls", "chat_template_kwargs"}
 # These are always refused.
 UNSUPPORTED = {"functions", "function_call", "tool_choice", "documents", "response_format", "refusal"}
 UNSUPPORTED |= {"image", "images", "video", "videos", "audio", "audios"}
-UNSUPPORTED |= {
-    "chat_template",
-    "enable_thinking",
-    "continue_final_message",
-    "reasoning_effort",
-    "thinking_token_budget",
-}
+UNSUPPORTED |= {"chat_template", "continue_final_message"}
+UNSUPPORTED |= {"enable_thinking", "reasoning_effort", "thinking_token_budget"}
 NO_EFFECT = {"tool_choice": "auto", "response_format": {"type": "text"}}  # which many clients send unasked
 # A table holds these as text.
 LISTS = {"messages", "conversations", "history", "tools", "tests", "instruction_id_list", "kwargs", "reward_model"}
@@ -34,17 +29,8 @@ NUMBERS = ("alpha", "tolerance", "tokens", "opening_tokens", "thought_tokens", "
 IN_CELLS = {*LISTS, *NUMBERS}
 
 # A row goes to layouts/ if it has one of the first, or an object in a field that is not one of the second.
-FOREIGN = {
-    "conversations",
-    "conversation",
-    "system_prompt",
-    "custom_id",
-    "kto_tag",
-    "label",
-    "value",
-    "think",
-    *WEIGHTS,
-}
+FOREIGN = {"conversations", "conversation", "system_prompt", "custom_id", "think"}
+FOREIGN |= {"kto_tag", "label", "value", *WEIGHTS}
 NESTED = {"messages", *TEMPLATED, "answer", "tests", "kwargs", "trials", "traffic"}
 
 KNOWN = {*CHATS, *SYSTEMS, *REPLIES, *THOUGHTS, *FINISHES, *MATERIAL, *TEMPLATED, *UNSUPPORTED, *LISTS, *NUMBERS}

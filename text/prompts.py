@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 
@@ -116,10 +117,11 @@ def deadline(prompt: Prompt, chat: Chat, budget: int | None) -> int:
     return len(prompt.ids) + (len(chat.switch.think) if chat.switch else 1) + budget
 
 
-def closing_places(ids: list[int], start: int, chat: Chat) -> range:
-    """The places from a deadline up to the answer, which the budget wrote."""
+def closing_places(prompt: Prompt, ids: list[int], chat: Chat, budget: int | None) -> range:
+    """The places from the deadline up to the answer, which a budget wrote."""
+    start = deadline(prompt, chat, budget)
     end = [*ids, chat.end_think_id].index(chat.end_think_id, start) + len(chat.closing)
-    return range(start, min(end, len(ids)))
+    return range(start, min(end, len(ids)) if start else 0)
 
 
 def started(prompt: Prompt, key: str, settings: Sampling, chat: Chat, context: int) -> Sequence:
@@ -152,11 +154,13 @@ def encode_prompts(rows: list[Row], chat: Chat, context: int, mode: Mode, path: 
 def in_both_modes(prompts: list[Prompt], switch: Switch, k: int) -> list[Prompt]:
     """Each prompt twice, to be sampled k times in each mode: first made to think, and then not to."""
     starts: dict[Mode, int] = {"think": 0, "direct": k}
-    return [
-        replace(prompt, mode=mode, opening=switch.opening(mode), first_sample=start)
-        for prompt in prompts
-        for mode, start in starts.items()
-    ]
+    both = product(prompts, starts)
+    return [replace(one, mode=mode, opening=switch.opening(mode), first_sample=starts[mode]) for one, mode in both]
+
+
+def per_row(prompts: list[Prompt], k: int) -> int:
+    """Replies, in both modes together."""
+    return k + max(prompt.first_sample for prompt in prompts)
 
 
 def job_groups(prompts: list[Prompt], k: int) -> list[int]:
@@ -164,9 +168,9 @@ def job_groups(prompts: list[Prompt], k: int) -> list[int]:
 
     If the row is sampled in both modes, each group has one thought, so that no rank gets more than its share of them.
     """
-    per_row = k + max(prompt.first_sample for prompt in prompts)
-    parts = k if per_row > k else math.ceil(k / 2)
-    return [job // per_row * parts + job % per_row % parts for job in range(k * len(prompts))]
+    replies = per_row(prompts, k)
+    parts = k if replies > k else math.ceil(k / 2)
+    return [job // replies * parts + job % replies % parts for job in range(k * len(prompts))]
 
 
 def answers(prompts: list[Prompt], k: int, job: int, result: tuple[Row, list[int]]) -> bool:

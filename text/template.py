@@ -89,12 +89,7 @@ class Generation(jinja2.ext.Extension):
 
 class Chat:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: str | None,
-        names: dict[str, str],
-        stop_ids: list[int],
-        folder: Path | None = None,
+        self, tokenizer: Tokenizer, template: str | None, names: Row, stop_ids: list[int], folder: Path | None = None
     ) -> None:
         self.tokenizer, self.template, self.stop_ids = tokenizer, template, stop_ids
         self.folder = folder  # where its files are, if it is just as it was read
@@ -142,9 +137,7 @@ class Chat:
             return self.template
         own, openings = str(self.template).removesuffix("\n"), self._usual
         if openings["auto"][1]:
-            texts = {
-                name: json.dumps(self.decode(getattr(self.switch, name))) for name in ("think", "direct", "shared")
-            }
+            texts = {key: json.dumps(self.decode(getattr(self.switch, key))) for key in ("think", "direct", "shared")}
             return STOP % (texts | {"own": own})
         if openings["think"][1]:  # enable_thinking does it
             return self.template

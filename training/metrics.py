@@ -21,11 +21,8 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def of_replies(replies: list[Sample]) -> Row:
-    metrics = {
-        "think_rate": mean(reply.thinks for reply in replies),
-        "p_think": mean(reply.row.get("p_think") for reply in replies),
-        "reward": mean(reply.row["reward"] for reply in replies),
-    }
+    metrics = {"think_rate": mean(reply.thinks for reply in replies)}
+    metrics |= {name: mean(reply.row.get(name) for reply in replies) for name in ("p_think", "reward")}
     for mode in ("think", "direct"):
         rows = [reply.row for reply in replies if reply.row["mode"] == mode]
         metrics[f"{mode}_reward"] = mean(row["reward"] for row in rows)

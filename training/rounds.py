@@ -69,9 +69,8 @@ def read_task(config: Online, script: str, name: str) -> Task:
         inputs |= {"reward": identify_reward(reward), "held_out": fingerprint(leaks) if any(leaks) else None}
         return Run(config, script, name, inputs)
 
-    return Task(
-        [row for row, leak in zip(rows, leaks, strict=True) if not leak], held_out, reward, ranks.once(identify)
-    )
+    kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak]
+    return Task(kept, held_out, reward, ranks.once(identify))
 
 
 class Rounds:

@@ -67,9 +67,7 @@ class Online(Training, Sampling):
         Sampling.__post_init__(self)
         self.default_lr(1e-6)
         require_positive(self, "rounds", "prompts_per_round", "lr", "clip", "held_out_size")
-        require(
-            not self.answer_prefix, "a trainer takes no --answer-prefix: it would learn from tokens that it never drew"
-        )
+        require(not self.answer_prefix, "a trainer takes no --answer-prefix: it would learn tokens that it never drew")
         require(self.keep_every >= 0, "--keep-every cannot be negative")
         require(self.k >= 2, "replies are compared with one another, so --k must be at least 2")
         require(self.k % 2 == 0 or not self.balanced, "--balanced needs an even --k")

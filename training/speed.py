@@ -12,6 +12,7 @@ from ops.packing import Example
 from runtime import ranks
 from runtime.device import compute_dtype, device, now
 
+Figures = dict[str, float]
 # Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that is part of the GPU's name counts.
 PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
@@ -55,17 +56,13 @@ def peak_flops(dtype: str) -> float:
     return next((peak for model, peak in PEAKS.items() if model in name), None) or matmul_flops(dtype)
 
 
-def rates(
-    config: ModelConfig, dtype: str, examples: Sequence[Example], seconds: float, passes: int = 3
-) -> dict[str, float]:
+def rates(config: ModelConfig, dtype: str, examples: Sequence[Example], seconds: float, passes: int = 3) -> Figures:
     """Over all ranks. A backward pass counts as two forward `passes`, and recomputation does not count."""
     mfu = passes * forward_flops(config, examples) / (seconds * peak_flops(dtype) * ranks.size())
     return {"tokens_per_s": round(sum(map(len, examples)) / seconds), "mfu": mfu}
 
 
-def round_rates(
-    config: ModelConfig, dtype: str, seconds: dict[str, float], sampled: int, trained: Sequence[Example]
-) -> dict[str, float]:
+def round_rates(config: ModelConfig, dtype: str, seconds: Figures, sampled: int, trained: Sequence[Example]) -> Figures:
     """A DPO-tr round's. The reference's forward pass is part of the update, and makes a fourth pass."""
     phases = {"seconds": sum(seconds.values())} | {f"{phase}_seconds": value for phase, value in seconds.items()}
     sampling = {"sample_tokens_per_s": round(sampled / seconds["sample"])}

@@ -82,9 +82,8 @@ class Trainee:
 
     def marks(self) -> object:
         """These differ once anything that is kept has changed."""
-        return self.plain_values(), [
-            (tensor._version, local(tensor).data_ptr()) for tensor in self.kept_tensors().values()
-        ]
+        versions = [(tensor._version, local(tensor).data_ptr()) for tensor in self.kept_tensors().values()]
+        return self.plain_values(), versions
 
 
 def restore(path: Path, trainee: Trainee) -> None:

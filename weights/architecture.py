@@ -11,14 +11,8 @@ Json = dict[str, Any]
 FAMILIES = ("qwen3", "qwen3_moe", "qwen2", "smollm3", "llama")
 
 # Settings that would change the arithmetic, each with the one value that model.py implements.
-FIXED: Json = {
-    "hidden_act": "silu",
-    "use_sliding_window": False,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "mlp_only_layers": [],
-    "decoder_sparse_step": 1,
-}
+FIXED: Json = {"hidden_act": "silu", "use_sliding_window": False, "mlp_only_layers": [], "decoder_sparse_step": 1}
+FIXED |= {"rope_interleaved": False, "partial_rotary_factor": 1}
 
 
 def text_part(settings: Json) -> Json:
@@ -58,9 +52,8 @@ def model_config(settings: Json) -> ModelConfig:
     require(scaling.get("partial_rotary_factor", 1) == 1, "partial_rotary_factor is not supported")
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         slope = 0.1 * math.log(max(scaling["factor"], 1))
-        scaling.setdefault(
-            "attention_factor", (1 + slope * scaling["mscale"]) / (1 + slope * scaling["mscale_all_dim"])
-        )
+        own, whole = (1 + slope * scaling[name] for name in ("mscale", "mscale_all_dim"))
+        scaling.setdefault("attention_factor", own / whole)
     # transformers ignores other keys too. Dynamic rope differs from the default only past the context.
     known = {key: value for key, value in scaling.items() if key in {field.name for field in fields(Rope)}}
     rope = Rope(settings["rope_theta"], **{"original_max_position_embeddings": context} | known)

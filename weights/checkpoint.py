@@ -73,9 +73,8 @@ def naming(name: str) -> Iterator[None]:
 def read_settings(name: str, foreign: bool = False) -> Json:
     """Its config.json, before any weights are fetched. Unless it may be `foreign`, model.py must be able to run it."""
     with naming(name):
-        require(
-            not re.search(r"(?i)[.-]gguf(:\w+)?$", name) or Path(name).is_dir(), f"this is a GGUF model: {ORIGINAL}"
-        )
+        is_gguf = re.search(r"(?i)[.-]gguf(:\w+)?$", name) and not Path(name).is_dir()
+        require(not is_gguf, f"this is a GGUF model: {ORIGINAL}")
         folder = locate(name, ["*.json", "*.jinja"])
         if not (folder / "config.json").is_file():
             require(not any(folder.glob("*.gguf")), f"this is a GGUF model: {ORIGINAL}")
@@ -111,10 +110,8 @@ def read(name: str, now: datetime | None = None, foreign: bool = False) -> Check
     with naming(name):
         chat = read_chat(folder, text_part(settings))
         chat.now = now or chat.now
-        require(
-            chat.vocab_size <= text_part(settings)["vocab_size"],
-            "the tokenizer has more tokens than the model has rows",
-        )
+        rows = text_part(settings)["vocab_size"]
+        require(chat.vocab_size <= rows, "the tokenizer has more tokens than the model has rows")
         weights = {key: tensor for file in weight_files(folder) for key, tensor in load_file(folder / file).items()}
     if not is_ours(settings):
         return Checkpoint(name, settings, chat, weights, folder=folder)

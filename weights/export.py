@@ -19,15 +19,8 @@ from weights.checkpoint import EMBEDDING, INDEX, TOKENIZER, Checkpoint, read_jso
 SHARD_BYTES = 5 * 10**9
 # What an export takes from its source. The folder may hold anything else, such as a request log.
 MODELS = ["config.json", "generation_config.json", "*processor_config.json", "licen[cs]e*", "notice*", "use_policy*"]
-MODELS += [
-    "copying*",
-    "modeling_*.py",
-    "configuration_*.py",
-    "tokenization_*.py",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-]
+MODELS += ["copying*", "modeling_*.py", "configuration_*.py", "tokenization_*.py"]
+MODELS += ["vocab.json", "vocab.txt", "merges.txt"]
 TOKENIZERS = [*TOKENIZER, "tokenizer.model", "*.tiktoken", "added_tokens.json", "chat_template.json"]
 TOKENIZERS += ["additional_chat_templates/*.jinja"]
 REPLACED = ["readme.md", ".*", "merge.json", "*.index.json", "*.safetensors", "additional_chat_templates"]  # not missed

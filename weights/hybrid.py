@@ -47,12 +47,8 @@ def with_switch(base: Checkpoint, form: str = "auto") -> Checkpoint:
     """
     chat = base.chat.with_switch(form)
     fresh = [token for token in untrained(base) if token in str(chat.template)]
-    sources = {
-        START: chat.encode("\n"),
-        END: chat.stop_ids[1:] or chat.encode("."),
-        THINK: chat.encode("think"),
-        END_THINK: chat.encode("answer"),
-    }
+    sources = {START: chat.encode("\n"), END: chat.stop_ids[1:] or chat.encode(".")}
+    sources |= {THINK: chat.encode("think"), END_THINK: chat.encode("answer")}
     if not fresh:
         return replace(base, chat=chat)
 
