@@ -59,8 +59,9 @@ def on_two_cores(script, flags, folder):
 
 def workers_of(job):
     """Those of the next rollout."""
-    pid = job.processes[0].pid
-    while len(found := Path(f"/proc/{pid}/task/{pid}/children").read_text().split()) < 2:
+    pid, said = job.processes[0].pid, Path(job.logs.name, "1")
+    children = Path(f"/proc/{pid}/task/{pid}/children")
+    while not (said.exists() and "will sample" in said.read_text() and len(found := children.read_text().split()) > 1):
         assert job.is_running(), job.wait().stderr
         time.sleep(0.002)
     time.sleep(0.1)  # for them to set their signals
