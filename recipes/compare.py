@@ -11,6 +11,8 @@ from text.rows import Row
 PAPERS: Row = {"anchor": 0, "balanced": False}
 VARIANTS: dict[str, tuple[str, Row]] = {  # by folder: the row's name, and dpo_tr.py's flags
     "sgt-balanced": ("DPO-tr,-anchored-loss", {"balanced": True}),
+    "sgt-balanced-unanchored": ("DPO-tr,-paper's-loss,-balanced", {"balanced": True, "anchor": 0}),
+    "sgt-anchored-free": ("DPO-tr,-anchored-loss,-free", {"balanced": False, "anchor": 0.03}),
     "sgt-rate": ("DPO-tr,-think-rate-0.5", {"balanced": True, "think_rate": 0.5}),
 }
 

@@ -43,7 +43,7 @@ def thinking_wins(mixed: list[Pair]) -> Row:
 
 def pair_metrics(pairs: list[Pair]) -> Row:
     counts = {"pairs": len(pairs), "mixed_share": mean(pair.mixed for pair in pairs)}
-    return counts | thinking_wins([pair for pair in pairs if pair.mixed]) | {"switch_margin": None, "body_margin": None}
+    return counts | thinking_wins([pair for pair in pairs if pair.mixed])
 
 
 def mark_pairs_in_rows(pairs: list[Pair]) -> None:
