@@ -109,7 +109,7 @@ class Sampler:
 
 
 def load(model: str, dtype: str = "auto") -> Sampler:
-    """For a notebook or a script. It needs no process group, and changes nothing in the process."""
+    """For a notebook or a script. It needs no process group."""
     return Sampler(checkpoint.read(str(model)), dtype)
 
 

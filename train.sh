@@ -39,7 +39,7 @@ if [ "$preset" = test ]; then
     "$python" -m ruff check .
     "$python" -m ruff format --check .
     "$python" -m mypy
-    OMP_NUM_THREADS=1 exec "$python" -m pytest -n 2 --dist loadfile "$@"
+    OMP_NUM_THREADS=1 exec "$python" -m pytest -n 2 --dist worksteal "$@"
 fi
 
 if [[ ${1:--} != -* ]]; then

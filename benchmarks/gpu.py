@@ -117,12 +117,12 @@ def tests(sizes: Sizes) -> Rows:
 
 
 def toy(sizes: Sizes) -> Rows:
-    """The tiny preset in bf16, routed by switch.py and by DPO-tr."""
+    """The tiny preset in bf16 where the hardware has it, routed by switch.py and by DPO-tr."""
 
     def run(name: str, *argv: str) -> None:
         short = SHORT.get(name, []) if sizes.trained == "toy" else []
         module = import_module(name)
-        module.main(flags.parse(module.Config, name, ["--preset=tiny", "--dtype=bf16", *argv, *short]))
+        module.main(flags.parse(module.Config, name, ["--preset=tiny", "--dtype=auto", *argv, *short]))
 
     os.chdir(mkdtemp())
     run("sft")

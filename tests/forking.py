@@ -11,7 +11,8 @@ from subprocess import CompletedProcess
 
 ROOT = Path(__file__).parent.parent
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run", "tyro"])
+PRELOADED = "torch._dynamo torch.distributed.fsdp torch.distributed.run tyro huggingface_hub.hf_api jinja2.sandbox"
+CONTEXT.set_forkserver_preload(PRELOADED.split())
 
 
 def run(words, env, cwd, logs):

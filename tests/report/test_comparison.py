@@ -205,11 +205,12 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
     recipe(preset=tmp_path / "small.toml", **flags, out=tmp_path)
 
     table = Path(tmp_path, "report/comparison.md").read_text()
-    methods = ["DPO-tr, paper's loss", "DPO-tr, anchored loss", "DPO-tr, think rate 0.5", "AdaptThink", "switch"]
-    rows = [line.split("|")[1].strip() for line in table.splitlines()[2:11]]
+    methods = ["DPO-tr, paper's loss", "DPO-tr, anchored loss", "DPO-tr, paper's loss, balanced"]
+    methods += ["DPO-tr, anchored loss, free", "DPO-tr, think rate 0.5", "AdaptThink", "switch"]
+    rows = [line.split("|")[1].strip() for line in table.splitlines()[2:13]]
     assert rows == ["always thinking", "never thinking", "budget 3", "random router", *methods]
     assert "over a thinking budget" in table and (tmp_path / "report/rounds.pdf").exists()
     assert (tmp_path / "report/comparison.png").exists() and (tmp_path / "report/direct/comparison.md").exists()
-    costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-6:])
+    costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-8:])
     switch = len(read_rows(tmp_path / "seed3/switch/samples.jsonl"))
     assert (costs["alpha2"], costs["switch"]) == ("768", f"{switch:,}")

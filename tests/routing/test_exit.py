@@ -55,7 +55,7 @@ def test_the_report_has_three_curves_and_ends_with_real_answers(with_exit, capsy
     summary = json.loads((with_exit / "summary.json").read_text())
     whole, real = summary["parts"]["all"], summary["real_answers"]
     cheapest = {
-        name: min(tokens for tokens, reward, *_ in whole[name] if reward > 0.95)
+        name: min(tokens for tokens, reward, *_ in whole[name] if reward > whole["always-thinking"]["reward"][0] - 0.01)
         for name in ("curve", "exit_curve", "budget_curve")
     }
     # By hand: a direct reply has 6 tokens, a whole thought's 44, and one that is closed after two paragraphs 18.
