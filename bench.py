@@ -27,7 +27,7 @@ class Config(cpu.Bench, fit.Setup):
     fit: bool = False
     """Peak memory in each phase of the 1gpu, stock and paper presets. --only takes one of these, or moe."""
     only: tuple[str, ...] = ()
-    """CPU: sample, one, long, system, 3b, sft, sft-long, dpo, dpo-lora, waits, logprobs, scaling.
+    """CPU: sample, one, system, 3b, sft, sft-long, dpo, dpo-lora, waits, logprobs, scaling.
     GPU: checks, tests, toy, attention, queue, sft, logprobs, batch, packed."""
 
     def __post_init__(self) -> None:

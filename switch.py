@@ -141,11 +141,8 @@ def read_samples(config: Config) -> list[Row]:
     """The replies of --samples to as many prompts as are wanted. A --reward will score them anew."""
     rows = list(read_rows(str(config.samples), lambda row: gradable(config.reward, labelled(row))))
     wanted = set(list(grouped(rows, prompt_key))[: config.prompts or None])
-    rows = [
-        row | ({"scored_by": None} if config.reward and "scored_by" in row else {})
-        for row in rows
-        if prompt_key(row) in wanted
-    ]
+    stale = ["unanswered", "scored_by"] if config.reward else ["unanswered"]
+    rows = [{name: row[name] for name in row if name not in stale} for row in rows if prompt_key(row) in wanted]
     require(len(Labels(rows).groups) >= FEWEST, f"{config.samples} needs {FEWEST} or more distinct prompts")
     return rows
 
@@ -180,16 +177,17 @@ def label_and_fit(source: SourceModel, samples: list[Row], config: Config, outpu
     def unanswered() -> Counter[str]:
         return store.unanswered + Counter(row["unanswered"] for row in labels.rows if "unanswered" in row)
 
-    last = checkpoint.read_json(output.folder / "summary.json").get("unanswered")
-    is_as_it_was = output.fate.kind == "goes on" and not (store.new or output.fate.changes) and last == unanswered()
-    if last and is_as_it_was and (output.folder / "model").exists():
+    last, made_from = checkpoint.read_json(output.folder / "summary.json"), fingerprint(output.identity)
+    is_as_it_was = last.get("made_from") == made_from and last["unanswered"] == unanswered() and not store.new
+    if is_as_it_was and last["unanswered"] and (output.folder / "model").exists():
         return None  # the rerun has brought nothing new
     if config.early_exit:
         found = fit_with_exit(source, labels, store, score, config)
     else:
         found = ranks.once(lambda: fit(source, labels, config, early_exit=False))
     notes = {"by_agreement": labels.rows[0].get("scored_by") == "agree", "traffic": labels.rows[0].get("traffic")}
-    found = replace(found, summary=found.summary | notes | {"unanswered": unanswered(), "seconds": now() - began})
+    notes |= {"unanswered": unanswered(), "made_from": made_from, "seconds": now() - began}
+    found = replace(found, summary=found.summary | notes)
     output.write(partial(publish, source, labels, found, config), complete=not (found.refusal or unanswered()))
     return found.refusal
 

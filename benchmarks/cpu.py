@@ -167,7 +167,6 @@ RULES = " ".join(f"Rule {n}: show each step of your working." for n in range(40)
 PARTS = {
     "sample": partial(sampling, Workload("Sampling 16 prompts x 4, up to 192 tokens", prompts=16, k=4)),
     "one": partial(sampling, Workload("Sampling one reply", prompts=1, k=1)),
-    "long": partial(sampling, Workload("Sampling 24 replies, up to 512 tokens", 24, 1, {"max_new_tokens": 512})),
     "system": partial(sampling, Workload("16 x 2, long system prompt, top-p", 16, options=NUCLEUS, system=RULES)),
     "3b": partial(sampling, replace(LARGE, options=NUCLEUS)),
     "sft": partial(training, Workload("SFT on 32 examples", prompts=32)),

@@ -16,6 +16,7 @@ STATED = re.compile(r"(?is)((?:\bthe )?(?:\bfinal )?\banswer(?: is\b:?|\**:)\**)
 CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
 FUNCTION = re.compile(r"(?s)\s*<function=([^>]+)>(.*)</function>\s*")  # Qwen3.5's form of a call
 PARAMETER = re.compile(r"(?s)<parameter=([^>]+)>\n?(.*?)\n?</parameter>")
+NAME = re.compile(r"[^\W\d_]{2,}(?:[.,]? [^\W\d_]+)*")  # words, in which case and braces do not count
 FENCE = re.compile(r"(?s)```(?:json)?\n(.*)```")
 
 
@@ -79,16 +80,17 @@ def loosely(text: str) -> str:
 
 
 def units(answer: str) -> list[str]:
-    """Its words and signs, which the maths grader would drop from "5 mg" and "5 g" alike."""
-    return sorted(re.findall(r"[^\W\d_]+|[%°€£¥]", re.sub(r"\\(?!mu|circ)[a-z]+", " ", answer)))
+    """Its words and signs, which the maths grader would drop: it takes 5 mg for 5 g, and a set for a pair."""
+    return sorted(re.findall(r"[^\W\d_]+|[%°€£¥]|\\{", re.sub(r"\\(?!mu|circ)[a-z]+", " ", answer)))
 
 
 def equal(first: str, second: str) -> bool:
     letters = [re.fullmatch(r"\(?([A-Ja-j])\)?", maths.as_words(answer)) for answer in (first, second)]
     if letters[0] and letters[1]:
         return letters[0][1].upper() == letters[1][1].upper()
-    if loosely(maths.as_words(first)) == loosely(maths.as_words(second)) and not re.search(r"\d", first):
-        return True
+    words = [maths.as_words(answer) for answer in (first, second)]
+    if all(map(NAME.fullmatch, words)):
+        return loosely(words[0]) == loosely(words[1])
     is_formula = units(first) == units(second) and not maths.PROSE.search(first)
     return first == second or (is_formula and maths.grade({"answer": first}, BOX + second + "}"))
 
@@ -99,4 +101,6 @@ def agree(first: str, second: str) -> bool:
     if structure(first) or structure(second):
         return structure(first) == structure(second)
     ours, theirs = stated(first), stated(second)
-    return loosely(first) == loosely(second) or (0 < len(ours) == len(theirs) and all(map(equal, ours, theirs)))
+    if ours and theirs:
+        return len(ours) == len(theirs) and all(map(equal, ours, theirs))
+    return loosely(first) == loosely(second)

@@ -28,13 +28,19 @@ class Asker:
     store: Store
     draw: Draw
     context: int
+    served: Served | None = None
+
+    def replies(self, prompts: list[Prompt], settings: Sampling) -> list[Sample | None]:
+        if self.served:
+            self.served.wanted = prompts
+        return self.store.replies(self.draw, prompts, settings)
 
     def commonest_cause(self) -> str:
         return "".join(cause for cause, _ in self.store.unanswered.most_common(1))
 
     def nearly_all(self, prompts: list[Prompt], settings: Sampling) -> list[Sample | None]:
         """For replies that the guard or the gates cannot do without."""
-        replies = self.store.replies(self.draw, prompts, settings)
+        replies = self.replies(prompts, settings)
         missing = replies.count(None)
         require(
             missing <= max(1, len(replies) / 10),
@@ -47,7 +53,7 @@ def asker(source: SourceModel, store: Store, config: Config) -> Asker:
     """Our sampler is loaded when it is first needed, and its memory is free once the result is dropped."""
     if config.url:
         served = Served(config, config.served_name, source)
-        return Asker(store, served.sample, served.context)
+        return Asker(store, served.sample, served.context, served)
     require(
         source.is_ours, "these samples hold no replies to the trial chats, and we cannot run this model: give --url"
     )
@@ -66,7 +72,7 @@ def in_each_mode(ask: Asker, source: SourceModel, prompts: list[Prompt], config:
             asked += [
                 Prompt(row, mode, prompt.ids, switch.opening(mode), first_sample=n) for n, mode in enumerate(modes)
             ]
-    replies = ask.store.replies(ask.draw, asked, config.sampling(1))
+    replies = ask.replies(asked, config.sampling(1))
     sets = (replies[start : start + config.k] for start in range(0, len(replies), config.k))
     return [[reply.row for reply in some if reply] for some in sets if all(some)]
 

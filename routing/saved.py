@@ -26,27 +26,19 @@ from text.template import Chat
 from weights.architecture import text_part
 from weights.checkpoint import Checkpoint, read_json
 
-REPLY: tuple[str, ...] = (
-    "asked",
-    "mode",
-    "thought",
-    "response",
-    "finish",
-    "format_error",
-    "budgeted",
-    "think_logit",
-    "p_think",
-)
-REPLY += ("tokens", "opening_tokens", "thought_tokens")
+REPLY = ["asked", "mode", "thought", "response", "finish", "format_error", "budgeted", "think_logit", "p_think"]
+REPLY += ["tokens", "opening_tokens", "thought_tokens"]
 PUBLISHED = {"id", "domain", "prompt", "messages", "system", "tools", "chat_template_kwargs", *REPLY, *OURS}
-PUBLISHED |= {"answer", *ALIASES, "tolerance", *FIELDS["code"], "function", *FIELDS["ifeval"], "kwargs", "category"}
+PUBLISHED |= {"answer", "ground_truth", *ALIASES, "tolerance", *FIELDS["code"], *FIELDS["ifeval"]}
 PUBLISHED |= {"hidden_tests_left_out", "sample", "sampled_from", "reward", "shortened"}
+BESIDE = {"kwargs": FIELDS["ifeval"], "function": FIELDS["code"]}  # names that mean something else in a log
 Result = tuple[Row, list[int]]  # a reply's fields, and its ids
 
 
 def published(row: Row) -> Row:
     """Only what shapes the prompt or grades it. A log's other fields, such as its users, are no one else's business."""
-    return {name: value for name, value in without_hidden_tests(row).items() if name in PUBLISHED}
+    names = PUBLISHED | {name for name, golds in BESIDE.items() if row.keys() & set(golds)}
+    return {name: value for name, value in without_hidden_tests(row).items() if name in names}
 
 
 def keep_private(source: str, *paths: Path) -> None:
@@ -81,7 +73,7 @@ def keyless(output: Output, chat: Chat, results: list[Result]) -> dict[tuple, li
         if "key" not in fields and "asked" in fields:
             found.setdefault(tuple(ids[: -fields["tokens"] - fields["opening_tokens"]]), []).append(fields)
     summary = read_json(output.folder / "summary.json")
-    if output.fate.kind == "goes on" and summary and "traffic" not in summary and not output.config.samples:
+    if summary.get("began") == output.began.isoformat() and not output.config.samples:
         earlier: dict[tuple, list[Row]] = {}
         for row in read_rows(output.folder / "samples.jsonl", dict):
             earlier.setdefault(tuple(chat.prompt(conversation(row), "auto", template_options(row))[0]), []).append(row)

@@ -55,10 +55,10 @@ class Served:
         self.head, listed = source.block.head, listed_models(self.client)  # a model that cannot be edited shows first
         self.client.model = name or next(iter(listed), "")
         own = listed.get(self.client.model, {})
-        limit = own.get("max_model_len") or listed.get(own.get("parent", ""), {}).get(
-            "max_model_len"
-        )  # as for an adapter
+        base = listed.get(own.get("parent", ""), {})  # of an adapter
+        limit = own.get("max_model_len") or base.get("max_model_len")
         self.context, self.checked = min(source.context, limit or source.context) - ROOM, False
+        self.wanted: list[Prompt] = []  # the whole job in hand, of which a rerun asks for only a part
 
     def complete(self, prompt: list[int] | str, count: int, settings: Sampling, **more: object) -> Completion:
         # Servers differ in their defaults, and in the top_k that means every token, so nothing is left to them.
@@ -101,13 +101,13 @@ class Served:
     def sample(self, prompts: list[Prompt], settings: Sampling, round: int, saved: Path | None) -> list[Sample]:
         """One reply to each prompt. Before the first of the user's own, the server is checked."""
         if not self.checked and "prompt_number" in prompts[0].row:
-            self.check(prompts)
+            self.check(self.wanted or prompts)
         self.checked = True
         return self.replies(prompts, settings, saved)
 
     def replies(self, prompts: list[Prompt], settings: Sampling, saved: Path | None) -> list[Sample]:
         """A prompt that gets none has the cause in its row, and is not saved. Too many failures end the command."""
-        halt, most = Event(), max(REPEATED, len(prompts) // 10)
+        halt, most = Event(), max(REPEATED, len(self.wanted or prompts) // 10)
         results: dict[int, tuple[Row, list[int]]] = {}
         failures: list[Failed] = []
 
@@ -152,9 +152,8 @@ class Served:
         chat, greedy = self.chat, Sampling(temperature=0, max_new_tokens=TRIAL_TOKENS)
         text = "Unquestionably, 1234567 naïve koalas\n\n\tdef f(x): return x**2  # 思考 думать 🙂"
         counted = self.complete(text, 1, greedy).usage.get("prompt_tokens")
-        require(
-            not counted or counted - len(chat.encode(text)) in (0, 1), "the server's tokenizer is not that of --model"
-        )  # it may add a first token
+        is_alike = not counted or counted - len(chat.encode(text)) in (0, 1)  # it may add a first token
+        require(is_alike, "the server's tokenizer is not that of --model")
 
         assert chat.switch
         distinct = list({tuple(prompt.ids): prompt for prompt in prompts}.values())[:TRIALS]

@@ -85,7 +85,9 @@ class Config(Preset, Writing, Server, Sampling):
         require(self.reward != "judge" or (self.judge and (self.judge_url or self.url)), "give --judge and --judge-url")
         require(not (self.url and self.answer_prefix), "--answer-prefix needs our own sampler, so it takes no --url")
         require(not (self.dry_run and self.samples), "--dry-run tries new replies, so it takes --data and no --samples")
-        require(self.reward or self.data or not self.early_exit, "--early-exit scores real answers: give --reward")
+        require(
+            self.reward or not (self.samples and self.early_exit), "--early-exit scores real answers: give --reward"
+        )
 
     @property
     def source(self) -> str:

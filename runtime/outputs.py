@@ -184,6 +184,7 @@ class Output:
     def set_aside(self, names: Iterable[str]) -> None:
         if names := list(names):
             aside = next(path for n in count(1) if not (path := self.folder / f"replaced-{n}").exists())
+            aside.mkdir(0o700)  # since a journal is private only by its folder
             for name in names:
                 os.renames(self.folder / name, aside / name)
             say(f"Moved {', '.join(names[:4])}{' and more' if names[4:] else ''} to {aside}")

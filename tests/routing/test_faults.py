@@ -123,6 +123,7 @@ def test_a_private_log_gives_private_samples_with_no_other_fields_and_the_export
     model = shutil.copytree(trained / "sft/model", tmp_path / "here")
     edit_json(model / "generation_config.json", repetition_penalty=1.1, min_p=0.0)
     secret = {"user": "someone", "headers": {"cookie": "secret"}, "temperature": 0.1}
+    secret |= {"kwargs": {"key": "secret"}, "function": "secret"}
     log = write_rows(model / "requests.jsonl", [row | secret for row in read_rows(trained / "data/prompts.jsonl")])
     log.chmod(0o600)
     (model / "serve.env").write_text("KEY=secret")
@@ -140,6 +141,8 @@ def test_a_private_log_gives_private_samples_with_no_other_fields_and_the_export
         "requests.jsonl, serve.env" in printed
         and "here: the model's repetition_penalty, the requests' temperature." in printed
     )
+    run(trained, tmp_path / "out", model=model, data=log, temperature=0.5, overwrite=True)
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in tmp_path.glob("out/replaced-*")} == {0o700}
 
 
 def test_headers_from_the_environment_go_to_no_other_server(trained, served, tmp_path, monkeypatch):  # noqa: F811
@@ -231,6 +234,34 @@ def test_a_few_unanswered_requests_are_counted_and_asked_for_again_after_the_run
     assert against.heal() == 0 and not json.loads((against.out / "summary.json").read_text())["unanswered"]
 
 
+def test_a_rerun_is_not_stopped_by_the_requests_that_always_fail(trained, server, healthy, tmp_path, monkeypatch):
+    """They are all that it asks for, so neither the server's check nor the share of failures may rest on them."""
+    monkeypatch.setattr("routing.server.REPEATED", 0)
+    decode = hf_tokenizer(trained / "sft/model").decode
+    doomed = run(trained, tmp_path / "local")[-1]["prompt"]
+    server.respond = lambda request: 500 if f"\n{doomed}<" in decode_any(request["prompt"]) else healthy(request)
+
+    def decode_any(prompt):
+        return prompt if isinstance(prompt, str) else decode(prompt)
+
+    first, again = (run(trained, tmp_path / "out", url=server.url) for _ in range(2))
+    assert again == first and doomed not in {row["prompt"] for row in again}
+
+
+def test_a_stop_between_a_new_point_and_its_fit_does_not_leave_the_old_model(against, monkeypatch):
+    def fault(text, request):
+        return "\n22%7" in text and 400
+
+    against.attempt(fault, prompts=90)
+    first = weights(against.out)
+    assert json.loads((against.out / "summary.json").read_text())["unanswered"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, switch, "fit", 1)
+        against.attempt(fault, prompts=90, think_rate=0.9)
+    against.attempt(fault, prompts=90, think_rate=0.9)
+    assert weights(against.out) != first
+
+
 def test_a_run_that_is_killed_at_random_moments_loses_only_the_requests_in_flight(against, monkeypatch):
     rng, kills = random.Random(0), 0
     for owner, name, most in [
@@ -290,17 +321,25 @@ def test_prompts_limits_the_samples_too(trained, tmp_path):
     assert len({row["prompt"] for row in rows}) == 25
 
 
-def test_a_run_that_release_3_finished_keeps_its_replies_when_its_prompts_are_raised(trained, tmp_path):
+def test_a_run_that_release_3_finished_keeps_its_replies_when_its_prompts_are_raised(trained, tmp_path, monkeypatch):
     """Its summary said nothing of the traffic, and its journals were removed."""
     first = run(trained, tmp_path / "out", temperature=1.5)
     summary = json.loads((tmp_path / "out/summary.json").read_text())
+    summary["began"] = json.loads((tmp_path / "out/.sgt/switch/record.json").read_text())["record"]["began"]
     (tmp_path / "out/summary.json").write_text(json.dumps({key: summary[key] for key in summary.keys() - {"traffic"}}))
     write_rows(tmp_path / "out/samples.jsonl", [row | {"response": f"old {n}"} for n, row in enumerate(first)])
     for folder in (tmp_path / "out/.sgt/switch").glob("*-*"):
         shutil.rmtree(folder)
+    shutil.copytree(tmp_path / "out", tmp_path / "other")
     with suppress(UserError):
         run(trained, tmp_path / "out", temperature=1.5, prompts=35)
     assert sum(row["response"].startswith("old") for row in read_rows(tmp_path / "out/samples.jsonl")) == len(first)
+
+    # Other settings make another run, which takes none of them, even if it is stopped and goes on.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, switch.replies, "gather", 1)
+        run(trained, tmp_path / "other", overwrite=True)
+    assert not any(row["response"].startswith("old") for row in run(trained, tmp_path / "other"))
 
 
 def test_a_template_with_another_flag_is_refused_with_a_line_that_mends_it(trained, tmp_path):
