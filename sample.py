@@ -38,7 +38,7 @@ from runtime.files import digest
 from runtime.log import describe, progress, require, say
 from runtime.outputs import Output, file_output
 from runtime.settings import Mode, Preset, Reporting, Sampling
-from text.chats import END_THINK, Message, prompt_row
+from text.chats import Message, prompt_row
 from text.dial import Dial
 from text.prompts import Prompt, Sample, Sequence, answers, closing_places, encode_prompts, job_groups, per_row, started
 from text.rows import Row, read_rows, write_rows
@@ -302,7 +302,7 @@ def converse(sampler: Sampler, config: Config) -> None:
                 print(*(stream.step(chat.tokenizer, id) or "" for id in visible[shown:]), sep="", end="", flush=True)
                 shown = len(visible)
             row = sequence.fields(chat)
-            messages.append({"role": "assistant", "content": END_THINK + row["response"]})
+            messages.append({"role": "assistant", "content": row["response"], "thought": ""})
             print("\n" + status(row))
         print("> ", end="", flush=True)
 

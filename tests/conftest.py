@@ -27,6 +27,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("layouts") and not (item.config.rootpath / "layouts/__init__.py").exists():
+        pytest.skip("needs layouts/")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -84,7 +84,8 @@ def reply_text(reply: Row) -> ReplyText:
     ended = reply.get("finish") or reply.get("finish_reason") or "stop"
     if not is_text or ended not in ("stop", "length") or reply.keys() & fields.FINISHES[2:]:
         return layouts("this reply").reply_text(reply)
-    if MARKUP.search(text) and (has_layouts() or (END_THINK in text and "thought" not in reply)):
+    holds_thought = "thought" not in reply and (END_THINK in text or text.lstrip().startswith(THINK))
+    if MARKUP.search(text) and (has_layouts() or holds_thought):
         return layouts("a thought inside a reply").reply_text(reply)
     error = "cut off" if ended == "length" else None if text.strip() else "empty answer"
     return ReplyText(thought.strip(), text, error)

@@ -55,6 +55,7 @@ def training_example(chat, messages):
     return Example(np.array(prompt + reply), len(prompt))
 
 
+@pytest.mark.layouts
 def test_stock_qwen3_prompts_match_the_ids_from_transformers(stock, public_data):
     rows = read_rows(public_data / "qwen3/chat_template_golden.jsonl")
     prompts = [row for row in rows if row["kwargs"].get("add_generation_prompt")]
@@ -106,6 +107,7 @@ def test_a_model_that_thinks_keeps_its_rows_whatever_it_stops_at(trained, tmp_pa
 
 @pytest.mark.parametrize("content", ["4", "</think>4", "<think>\n\n</think>\n\n4"])
 @pytest.mark.parametrize(("form", "opening"), [("auto", [THINK, 271, END_THINK, 271]), ("bare", [END_THINK])])
+@pytest.mark.layouts
 def test_a_direct_reply_is_its_opening_the_answer_and_one_stop(content, form, opening, base):
     chat = base.chat.with_switch(form)
     example = training_example(chat, [user("Q"), assistant(content)])
@@ -130,6 +132,7 @@ def test_a_base_with_another_stop_token_learns_and_exports_ours(hybrid, hybrid_f
 
 
 @pytest.mark.parametrize("last", [assistant("A2", "R2"), assistant("<think>\nR2\n</think>\n\nA2")])
+@pytest.mark.layouts
 def test_only_the_last_reply_is_learned_and_earlier_thoughts_are_gone(last, hybrid):
     example = training_example(hybrid.chat, [user("Q1"), assistant("<think>R1</think>A1"), user("Q2"), last])
     ids, cut = example.ids.tolist(), example.prompt_length
@@ -138,6 +141,7 @@ def test_only_the_last_reply_is_learned_and_earlier_thoughts_are_gone(last, hybr
 
 
 @pytest.mark.parametrize("mode", ["auto", "think", "direct"])
+@pytest.mark.layouts
 def test_transformers_renders_our_saved_template_to_the_ids_we_train_on(mode, hybrid, hybrid_folder):
     messages = [{"role": "system", "content": "S"}, user("Q1"), assistant("<think>R1</think>A1"), user("Q2")]
     whole = [*messages, assistant("A2", None if mode == "direct" else "R2")]
@@ -179,6 +183,7 @@ tricky_text = st.lists(st.sampled_from(TAGS) | st.text(max_size=3), max_size=6).
 
 
 @given(question=tricky_text, thought=tricky_text, answer=tricky_text)
+@pytest.mark.layouts
 def test_typed_tags_stay_text(hybrid, question, thought, answer):
     chat = hybrid.chat
     example = training_example(chat, [user(question), assistant(answer, thought)])

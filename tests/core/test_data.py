@@ -41,12 +41,14 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path_factory, rows,
     indent=st.sampled_from([None, 2]),
     start=st.sampled_from(["", "\ufeff", "\r\n "]),
 )
+@pytest.mark.layouts
 def test_a_json_array_gives_the_same_rows(tmp_path_factory, rows, indent, start):
     path = tmp_path_factory.getbasetemp() / "a.json"
     path.write_bytes((start + json.dumps(rows, indent=indent, ensure_ascii=False).replace("\n", "\r\n")).encode())
     assert list(reader.read_rows(path, dict)) == rows
 
 
+@pytest.mark.layouts
 def test_content_may_be_a_list_of_text_parts():
     parts = [{"type": "text", "text": "What is "}, {"type": "text", "text": "1+1?"}]
     assert chats.conversation({"messages": [{"role": "User", "content": parts}]}) == [user("What is \n1+1?")]
@@ -84,6 +86,7 @@ def test_a_prompt_that_fills_the_context_is_named_by_its_line(hybrid_folder, tmp
         (b'{"prompt": "b", "messages": [{"role": "user", "content": "a"}]}', "disagree"),
     ],
 )
+@pytest.mark.layouts
 def test_a_bad_row_is_named_by_file_line_and_cause(line, cause, tmp_path):
     (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "a", "answer": 0}\n\n' + line)
     with pytest.raises(UserError, match=f"a.jsonl, line 3: .*{cause}"):
@@ -104,11 +107,13 @@ def test_an_empty_or_damaged_file_is_refused(content, cause, tmp_path):
     ("last", "cause"),
     [(assistant("<think>open"), "no </think>"), (assistant(" ", "R"), "empty"), (user("Q"), "must end")],
 )
+@pytest.mark.layouts
 def test_an_sft_row_needs_a_whole_reply(last, cause):
     with pytest.raises(UserError, match=cause):
         chats.demonstration({"messages": [user("Q"), last]})
 
 
+@pytest.mark.layouts
 def test_roles_may_have_any_case_and_a_tag_inside_an_answer_is_text():
     row = {"messages": [{"role": "USER", "content": "Q"}, {"role": "Assistant", "content": "Close with </think>."}]}
     assert chats.demonstration(row) == chats.Demonstration([user("Q")], "", "Close with </think>.")

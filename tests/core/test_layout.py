@@ -106,3 +106,6 @@ def test_with_every_part_deleted_the_core_and_a_copy_of_dpo_tr_run(tmp_path):
     assert ours.read_bytes() == copy.read_bytes() and len(read_rows(core / "b.jsonl")) == 360
     refused = forked(core / "alone.py", "sample.py", "--data=alpaca.jsonl", "--out=c.jsonl", cwd=core).stderr
     assert refused.count("\n") == 1 and "only layouts/ can read this row" in refused
+    (core / "open.jsonl").write_text('{"prompt": "1+3", "answer": "4", "response": "<think>4"}')
+    refused = forked(core / "alone.py", "reward.py", "--reward=exact", "--data=open.jsonl", "--out=d.jsonl", cwd=core)
+    assert "only layouts/ can read a thought inside a reply" in refused.stderr

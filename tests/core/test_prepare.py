@@ -31,6 +31,7 @@ def pairs(folder):
     ]
 
 
+@pytest.mark.layouts
 def test_the_papers_sources_are_filtered_split_and_accounted_for(hub, tmp_path, capsys):
     command(prepare, source=PAPER, out=tmp_path)
     kept = pairs(tmp_path)
@@ -60,6 +61,7 @@ def test_the_papers_sources_are_filtered_split_and_accounted_for(hub, tmp_path, 
 @pytest.mark.parametrize(
     ("flags", "count"), [({"max_per_prompt": 1}, 20), ({"stem": False}, 8), ({"skip_sources": ""}, 34)]
 )
+@pytest.mark.layouts
 def test_filters_change_the_sft_set_and_leave_the_test_set(flags, count, hub, tmp_path):
     command(prepare, source=PAPER, out=tmp_path / "all")
     command(prepare, source=PAPER, out=tmp_path / "some", **flags)
@@ -71,6 +73,7 @@ def chats(count, reply="<think>R</think>A"):
     return [{"messages": [user(f"Q{n}"), assistant(reply)], "answer": n} for n in range(count)]
 
 
+@pytest.mark.layouts
 def test_a_users_chats_give_the_same_files_in_either_form_and_no_prompt_is_in_two(tmp_path):
     shared = [
         {
@@ -101,12 +104,14 @@ def test_a_users_chats_give_the_same_files_in_either_form_and_no_prompt_is_in_tw
         ([*chats(9), {"text": "Q"}], "line 10: needs text as 'prompt', or a list as 'messages'. Found text"),
     ],
 )
+@pytest.mark.layouts
 def test_unusable_chats_are_refused_with_the_cause(rows, cause, tmp_path):
     with pytest.raises(UserError, match=cause):
         command(prepare, source="chats", path=write_rows(tmp_path / "a.jsonl", rows), out=tmp_path / "out")
     assert not list(tmp_path.glob("out/[!.]*"))
 
 
+@pytest.mark.layouts
 def test_a_test_prompt_is_not_trained_on_as_one_turn_of_a_longer_chat(hub, tmp_path):
     rows = [{"messages": [user(f"Write poem {n}"), assistant("A"), *chats(1)[0]["messages"]]} for n in range(20)]
     command(prepare, source=["ultrafeedback", "chats"], path=f"chats={write_rows(tmp_path / 'a', rows)}", out=tmp_path)
@@ -128,6 +133,7 @@ def teach(request):
     return completion(f"short {prompt}")
 
 
+@pytest.mark.layouts
 def test_a_server_writes_only_what_is_missing_and_a_bad_reply_takes_its_partner(hub, server, tmp_path, capsys):
     faults = {
         "00%7": completion("cut", "length"),
@@ -199,6 +205,7 @@ def test_domains_are_model_labelled_from_the_users_list(hub, server, tmp_path):
     }
 
 
+@pytest.mark.layouts
 def test_gpqas_options_are_shuffled_by_the_seed_and_the_gold_letter_follows(tmp_path):
     with open(tmp_path / "gpqa.csv", "w", encoding="utf-8-sig", newline="") as file:
         header = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
@@ -223,6 +230,7 @@ def test_each_benchmark_gets_what_its_grader_needs(hub, tmp_path):
     assert code["function"] == "double" and "def double" in code["prompt"] and code["tests"][0]["output"] == "4"
 
 
+@pytest.mark.layouts
 def test_word_problems_have_right_steps_and_one_split_for_every_seed(public_data, tmp_path):
     for seed in 0, 1:
         paths = {"path": public_data / "mawps", "test_path": public_data / "svamp_500.json"}
@@ -239,6 +247,7 @@ def test_word_problems_have_right_steps_and_one_split_for_every_seed(public_data
         assert all(eval(left) == int(right) for left, right in steps) and steps[-1][1] == answer["content"]
 
 
+@pytest.mark.layouts
 def test_requests_join_the_word_problems_in_equal_shares_and_a_thought_only_quotes_its_request(public_data, tmp_path):
     clinc = public_data / "clinc150/data_small.json.gz"
     for seed in 0, 1:

@@ -74,6 +74,7 @@ def test_a_prompt_that_fills_the_limit_keeps_both_its_ends_and_leaves_the_answer
     assert re.search(r"user\s+Ax+Z.*assistant\s+1y+9<\|eot\|>$", model.chat.decode(ids[:-1]), re.DOTALL)
 
 
+@pytest.mark.layouts
 def test_the_thought_never_changes_a_score_and_typed_tokens_stay_text(tmp_path):
     save_random(tmp_path, "llama", "SequenceClassification", num_labels=1)
     model = load_reward(str(tmp_path))
@@ -92,6 +93,7 @@ def test_a_model_with_no_head_or_several_outputs_is_refused(hybrid_folder, tmp_p
 
 
 @pytest.mark.parametrize("name", ["exact", "math"])
+@pytest.mark.layouts
 def test_unfinished_thinking_that_holds_the_gold_answer_is_wrong(name, hybrid):
     cut_off = vars(hybrid.chat.parse([hybrid.chat.think_id, *hybrid.chat.encode("42")]))
     replies = [cut_off, {"response": "<think>42"}, {"response": "42", "finish": "length"}, {"response": " 42\n"}]

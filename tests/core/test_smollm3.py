@@ -60,6 +60,7 @@ def test_sft_keeps_its_template_and_rows(source):
     assert ready.chat is source.chat and ready.weights[checkpoint.EMBEDDING].equal(source.weights[checkpoint.EMBEDDING])
 
 
+@pytest.mark.layouts
 def test_the_preset_has_six_kinds_with_right_answers_and_no_test_prompt_to_fit(public_data, tmp_path):
     paths = [f"gsm8k={public_data}/gsm8k_test_600.jsonl", f"svamp={public_data}/svamp_500.json"]
     command(prepare, preset="smollm3", path=paths, out=tmp_path)
