@@ -43,9 +43,10 @@ def load(
     seed: int = 0,
 ) -> LanguageModel:
     """This rank's shard of a model. `adapters` is LoRA's rank. Weights that train are fp32: bf16 loses updates."""
-    compute, fixed = compute_dtype(dtype), frozen or adapters > 0
+    compute, fixed, saved = compute_dtype(dtype), frozen or adapters > 0, {w.dtype for w in source.weights.values()}
+    held = torch.bfloat16 if adapters and saved == {torch.bfloat16} else compute  # exact, in half of fp32's memory
     with torch.device("meta"):
-        model = LanguageModel(source.config).to(compute if fixed else torch.float32).requires_grad_(not fixed)
+        model = LanguageModel(source.config).to(held if fixed else torch.float32).requires_grad_(not fixed)
     if adapters:
         source = replace(source, weights=source.weights | lora.adapt(model, adapters, seed))
         for layer in filter(None, (model.model.embed_tokens, model.lm_head)) if source.has_new_rows else ():

@@ -1,5 +1,8 @@
 """Adapters: what trains, what the reference is, and what is saved."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,8 +11,10 @@ import dpo_tr
 import sft
 from forking import forked
 from helpers import assistant, command, hf_model, interrupt, logits, save, save_random, user, write_rows
+from ops.packing import Example
 from runtime.flags import flags_of, parse
 from training import sharding
+from training.batches import reply_logprobs
 from weights import lora
 
 IDS = list(range(10, 30))
@@ -79,3 +84,12 @@ def test_sft_with_adapters_also_trains_the_rows_of_new_tokens(tmp_path):
 def test_every_preset_gives_adapters_a_higher_rate(preset, module):
     full, adapters = (parse(module.Config, module.__name__, ["--preset", preset, *more]) for more in ([], ["--lora=8"]))
     assert adapters.lr > full.lr
+
+
+def test_in_fp32_a_bf16_base_stays_in_16_bits_and_gives_the_same_log_probs(hybrid):
+    narrow = replace(hybrid, weights={name: weight.bfloat16() for name, weight in hybrid.weights.items()})
+    wide = replace(narrow, weights={name: weight.float() for name, weight in narrow.weights.items()})
+    small, large = (sharding.load(source, "fp32", adapters=2) for source in (narrow, wide))
+    examples = [Example(np.arange(5, 25), 8)]
+    assert torch.equal(reply_logprobs(small, examples), reply_logprobs(large, examples))
+    assert {weight.dtype for weight in small.parameters() if not weight.requires_grad} == {torch.bfloat16}
