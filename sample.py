@@ -78,6 +78,8 @@ class Sampler:
     def __init__(self, source: checkpoint.Checkpoint, dtype: str = "auto", compile: bool = False) -> None:
         self.config, self.chat, self.dtype = source.config, source.chat, compute_dtype(dtype)
         self.compile = compile and device().type == "cuda"  # the compiler cannot read a CPU's packed weights
+        if ranks.GLIBC and self.config.hidden_size > 1024:  # the freed memory that we keep would come to gigabytes
+            ranks.GLIBC.mallopt(ranks.M_MMAP_MAX, 65536)  # which is its default
         with torch.device("meta"):
             outline = LanguageModel(self.config)
         self.set_weights(checkpoint.reader(source, outline))

@@ -35,10 +35,8 @@ def mawps_problem(row: Row) -> Problem | None:
     steps: list[tuple[Fraction, str, Fraction, Fraction]] = []
     try:
         numbers = [whole(number) for number in str(column(row, "numbers", kind=object)).split()]
-        question, equation = (
-            re.sub(r"number(\d+)", lambda slot: numbers[int(slot[1])], column(row, name))
-            for name in ("question", "equation")
-        )
+        texts = column(row, "question"), column(row, "equation")
+        question, equation = (re.sub(r"number(\d+)", lambda slot: numbers[int(slot[1])], text) for text in texts)
         answer, stated = evaluate(iter(equation.split()), steps), Fraction(str(column(row, "answer", kind=object)))
     except ZeroDivisionError:
         return None

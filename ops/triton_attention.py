@@ -96,7 +96,6 @@ def paged_attention(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, leng
         q.contiguous(), keys, values, table, lengths, part_output, part_lse, table.stride(0), least_parts,
         head_dim**-0.5, **sizes | LAUNCH | (FP32 if q.dtype == torch.float32 else {}),
     )  # fmt: skip
-    merge_kernel[batch * heads,](
-        part_output, part_lse, output, parts, head_dim, sizes["PADDED_DIM"], MAX_PARTS, num_warps=1
-    )
+    merge = merge_kernel[batch * heads,]
+    merge(part_output, part_lse, output, parts, head_dim, sizes["PADDED_DIM"], MAX_PARTS, num_warps=1)
     return output

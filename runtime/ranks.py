@@ -22,6 +22,7 @@ from runtime.log import UserError, is_main, require
 
 T = TypeVar("T")
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from malloc.h
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 PR_SET_PDEATHSIG = 1  # from prctl.h
 
 
@@ -54,9 +55,9 @@ def joined() -> Iterator[None]:
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
-    elif platform.libc_ver()[0] == "glibc":  # keep freed memory: to fault it back in for every tensor is slow
-        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    elif GLIBC:  # keep freed memory: to fault it back in for every tensor is slow
+        GLIBC.mallopt(M_MMAP_MAX, 0)
+        GLIBC.mallopt(M_TRIM_THRESHOLD, -1)
     if "TORCHELASTIC_RUN_ID" in os.environ and platform.system() == "Linux":
         end_with_parent()  # else ranks outlive a torchrun that is killed
     alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
