@@ -196,6 +196,8 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
         "360": "9",
         "rounds = 50": "rounds = 1",
         "rounds = 150": "rounds = 1",
+        "prompts_per_round = 192": "prompts_per_round = 48",
+        "prompts_per_round = 64": "prompts_per_round = 16",
         "lr = 2e-3": "lr = 1e-4",
     }.items():
         assert old in preset
@@ -213,4 +215,4 @@ def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path,
     assert (tmp_path / "report/comparison.png").exists() and (tmp_path / "report/direct/comparison.md").exists()
     costs = dict([cell.strip() for cell in line.split("|")[1:3]] for line in capfd.readouterr().out.splitlines()[-8:])
     switch = len(read_rows(tmp_path / "seed3/switch/samples.jsonl"))
-    assert (costs["alpha2"], costs["switch"]) == ("768", f"{switch:,}")
+    assert (costs["alpha2"], costs["switch"]) == ("192", f"{switch:,}")
