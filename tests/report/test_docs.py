@@ -55,4 +55,5 @@ def test_the_readmes_toy_runs_as_written(tmp_path):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["bash", "-ec", toy], cwd=checkout, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-2:] == re.findall(r"--prompt \S+ +# (.*)", toy)
+    replies = result.stdout.splitlines()[-4::2]  # a line of figures follows each
+    assert replies == re.findall(r"--prompt \S+ +# (.*)", toy)
