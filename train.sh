@@ -30,7 +30,7 @@ if ! has_everything "$python"; then
     if ! has_everything "$python"; then
         echo "Installing packages into $root/.venv"
         python3 -m venv "$root/.venv"
-        "$python" -m pip install --quiet --no-compile --constraint "$root/constraints.txt" --editable "${root}[$extras]"
+        "$python" -m pip install --quiet --constraint "$root/constraints.txt" --editable "${root}[$extras]"
     fi
 fi
 

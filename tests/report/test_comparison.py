@@ -186,6 +186,7 @@ def test_training_runs_are_drawn_together_and_sft_has_its_own_figure(tmp_path):
     assert {path.name for path in tmp_path.glob("out/*.png")} == {"curves.png", "sft-curves.png"}
 
 
+@pytest.mark.slow
 def test_one_command_compares_every_method_and_gives_its_cost(trained, tmp_path, capfd):
     preset = (ROOT / "presets/tiny.toml").read_text()
     for old, new in {

@@ -135,6 +135,7 @@ def test_the_papers_requests_are_announced_before_any_is_sent(monkeypatch, capsy
     assert f"about {2 * (11 * 4200 + 4 * 10 * 1024):,} requests to https://api.openai.com" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_train_sh_runs_every_stage_and_ends_with_the_table(tmp_path):
     short = (ROOT / "presets/tiny.toml").read_text().replace("[sft]", "[sft]\nmax_steps = 150")
     short = short.replace(
