@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.attention import packed_attention
+from ops.logprobs import token_logprobs
 from ops.packing import Example, joined
 from routing.answers import final_answer
 from routing.labels import Labels, is_cut_off
@@ -85,9 +86,11 @@ def label(source: SourceModel, labels: Labels, settings: Sampling) -> list[Thoug
         places, (lead, answer) = breaks_in(chat, reply), answer_tokens(chat, row, settings.answer_prefix) or ([], [])
         states, branches = with_branches(source, example, places, (lead + answer)[:-1])
         settled = torch.zeros(len(places))
-        for n, x in enumerate(branches.x.chunk(len(places)) if answer and places else ()):
-            logits = head.logits(x[-len(answer) :]) / max(settings.temperature, 0.05)
-            settled[n] = F.cross_entropy(logits, torch.tensor(answer), reduction="sum").neg().exp()
+        if answer and places:
+            x = torch.cat([branch[-len(answer) :] for branch in branches.x.chunk(len(places))])
+            hidden = x / head.size(x) / max(settings.temperature, 0.05)
+            logprobs = token_logprobs(hidden, head.rows, torch.tensor(answer * len(places)))
+            settled = logprobs.view(len(places), -1).sum(1).exp()
         length = [*reply, chat.end_think_id].index(chat.end_think_id)
         closer = states[[length] if length < len(reply) and not (row.get("budgeted") or is_cut_off(row)) else []]
         breaks, others = split_reply(chat, example, states, 1 + OTHER_TOKENS // len(rows))
