@@ -221,8 +221,7 @@ class Engine:
         """For the sequences that stand at the switch: note the odds of thinking, and let the dial choose."""
         if not (switch := self.chat.switch):
             return
-        rows = [row for row, sequence in enumerate(batch) if sequence.has_replied(switch.shared)]
-        if not rows:
+        if not (rows := [row for row, sequence in enumerate(batch) if sequence.has_replied(switch.shared)]):
             return
         logits = exact_logits(hidden[rows], self.model.head[: self.chat.vocab_size])
         odds = log_odds_against(logits, switch.direct_id, switch.think[0] if switch.form == "bare" else None)

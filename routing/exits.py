@@ -130,7 +130,11 @@ def changes(thoughts: list[Thought], labels: Labels, scores: list[Tensor], thres
 
 
 def closed_early(thought: Thought, place: int, chat: Chat) -> Prompt:
-    """The thought up to this place and its </think>, from where the model can write a real answer."""
-    assert chat.end_think_id is not None
+    """The thought up to this place and its </think>, from where the model can write a real answer.
+
+    An answer may go on reasoning. It has only the room that the whole reply had, or it would count for too much.
+    """
+    assert chat.switch and chat.end_think_id is not None
     ids, start = thought.example.ids.tolist(), thought.example.prompt_length
-    return Prompt(thought.row, "auto", ids[:start], [*ids[start : start + place], chat.end_think_id])
+    opening = [*ids[start : start + place], chat.end_think_id]
+    return Prompt(thought.row, "auto", ids[:start], opening, spent=len(opening) - len(chat.switch.think))

@@ -27,6 +27,7 @@ class Prompt:
     choice: Choice | None = None  # the dial's way to pick the mode
     first_sample: int = 0  # the number of its first reply, if its row has replies in another mode too
     key: str = ""  # names its stream of random numbers, in place of its place in a list
+    spent: int = 0  # tokens of its opening that were drawn earlier, and so count towards its limit
 
 
 @dataclass(eq=False)
@@ -126,7 +127,7 @@ def closing_places(prompt: Prompt, ids: list[int], chat: Chat, budget: int | Non
 
 def started(prompt: Prompt, key: str, settings: Sampling, chat: Chat, context: int) -> Sequence:
     """`key` names its stream of random numbers."""
-    limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens, context)
+    limit = min(len(prompt.ids) + len(prompt.opening) + settings.max_new_tokens - prompt.spent, context)
     forced = chat.switch.shared if chat.switch and prompt.choice else prompt.opening
     prefix = chat.encode(settings.answer_prefix) if settings.answer_prefix else []
     if not chat.switch and (chat.end_think_id is None or chat.end_think_id in forced):  # no thought can come first

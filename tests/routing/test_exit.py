@@ -23,6 +23,7 @@ from routing.source import SourceModel
 from runtime.log import UserError
 from runtime.settings import Sampling
 from stand_ins import CALL, FLAGS, LOOK_UP, SUMS
+from text.prompts import encode_prompt, started
 from weights import checkpoint
 
 WHOLE = "Look it up.\n\nIt is red.\n\nLet me check that.\n\nYes, once more.\n\nAnd one last look.\n\nStill the same."
@@ -105,6 +106,14 @@ def test_a_thought_closes_at_its_first_score_over_the_threshold(checker):
     thought = replace(thought, length=50, places=[10, 20, 30], settled=torch.tensor([0.25, 0.5, 1]))
     found = exits.changes([thought], labels, [torch.tensor([0.4, 0.9, 0.6])], np.array([1, 0.5, 0.3]))
     assert found[:, :, 0].tolist() == [[0, -0.5, -0.75], [0, -30, -40]]
+
+
+def test_an_answer_after_an_early_close_has_only_the_room_that_the_whole_reply_had(checker):
+    thought, chat = thought_of(checker)[0], checkpoint.read(str(checker)).chat
+    whole = encode_prompt(thought.row, chat, 512, "think")
+    closed = [exits.closed_early(thought, place, chat) for place in thought.places]
+    limits = [started(prompt, "", Sampling(max_new_tokens=100), chat, 512).limit for prompt in (whole, *closed)]
+    assert limits[1:] == [limits[0]] * 5
 
 
 def test_a_rate_sets_the_router_and_the_exit_keeps_95_percent_of_its_gain():
