@@ -5,9 +5,12 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+import torch
+from peft import PeftModel
+from transformers import SmolLM3Config, SmolLM3ForCausalLM
 
 import prepare
-from helpers import assistant, command, hf_tokenizer, read_rows, save_random, user
+from helpers import ROOT, assistant, command, hf_tokenizer, read_rows, save_random, user
 from text.chats import conversation, demonstration
 from weights import checkpoint
 from weights.hybrid import with_switch
@@ -70,3 +73,15 @@ def test_the_preset_has_six_kinds_with_right_answers_and_no_test_prompt_to_fit(p
     for row in (row for row in prompts if row["domain"] == "dates"):
         day = datetime.strptime(row["prompt"].rpartition(" is ")[2], "%d %B %Y?")
         assert day.strftime("%A") == row["answer"]
+
+
+def test_the_published_adapter_is_small_and_peft_puts_all_of_it_into_three_neurons_of_the_last_block():
+    folder = ROOT / "docs/smollm3-adapter"
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 1e6
+    with torch.device("meta"):
+        base = SmolLM3ForCausalLM(SmolLM3Config())  # whose defaults are the 3B's
+    mlp = base.model.layers[-1].mlp.to_empty(device="cpu").requires_grad_(False)
+    PeftModel.from_pretrained(base, folder, low_cpu_mem_usage=True)
+    changes = [getattr(mlp, f"{name}_proj").get_delta_weight("default") for name in ("gate", "up", "down")]
+    neurons = [change.any(axis).nonzero().tolist() for change, axis in zip(changes, (1, 1, 0), strict=True)]
+    assert len(neurons[0]) == 3 and neurons == [neurons[0]] * 3

@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, copy_of_project
 from runtime.flags import parse
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def scripts(page):
