@@ -82,7 +82,9 @@ def real_answers(source: SourceModel, labels: Labels, found: Fit, store: Store, 
     """What the exit saves and loses on the unseen prompts, once the model writes its own answer after each close."""
     own = Asker(store, partial(sample, source.sampler), source.context)
     ask, changes = replies.asker(source, store, config) if config.url else own, np.zeros((2, len(labels.groups)))
-    drawn = zip(found.closed, ask.nearly_all([prompt for _, prompt in found.closed], config.sampling(1)), strict=True)
+    room = max(config.max_new_tokens, *(row["tokens"] for row in labels.rows))  # --samples may have had more
+    settings = replace(config.sampling(1), max_new_tokens=room)
+    drawn = zip(found.closed, ask.nearly_all([prompt for _, prompt in found.closed], settings), strict=True)
     closed = [(group, prompt.row, reply.row | {"asked": "direct"}) for (group, prompt), reply in drawn if reply]
     scored = score([row for _, *pair in closed for row in pair], None)  # to agree or a judge, the two are rivals
     for (group, _, _), whole, short in zip(closed, scored[::2], scored[1::2], strict=True):

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sample
@@ -194,12 +194,13 @@ def test_a_gpus_bursts_of_padded_steps_give_the_same_replies_through_preemption(
     assert set(sizes) <= {1, 2, 4, 8} and len(sizes) > 3 * len(decodes)
 
 
+@example(size=256, seed=0)  # whole blocks, which are drawn from in place
 @given(size=st.integers(1, 700), seed=st.integers(0, 99))
 def test_drawing_by_blocks_is_drawing_from_the_whole_running_sum(size, seed):
     generator = torch.Generator().manual_seed(seed)
     scores, uniforms = 3 * torch.randn(8, size, generator=generator), 1 - torch.rand(8, generator=generator)
     scores[:, 1::3], uniforms[0] = -math.inf, 1
-    picks, masses = draw(scores, uniforms, 0.7)[:, None], (scores.double() / 0.7).softmax(1)
+    picks, masses = draw(scores.clone(), uniforms, 0.7)[:, None], (scores.double() / 0.7).softmax(1)
     above, own = masses.cumsum(1).gather(1, picks)[:, 0], masses.gather(1, picks)[:, 0]
     assert (own > 0).all() and (above - own < uniforms + 1e-5).all() and (uniforms < above + 1e-5).all()
 

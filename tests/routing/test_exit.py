@@ -142,6 +142,12 @@ def test_an_exit_whose_real_answers_save_nothing_is_left_out(checker, with_exit,
     assert WHOLE in next(replies(hf_model(tmp_path / "model"), checker, FLAGS[1:], force_thinking=True))
 
 
+def test_saved_thoughts_longer_than_the_limit_still_get_real_answers(checker, with_exit, tmp_path):
+    command(switch, model=checker, samples=with_exit / "samples.jsonl", early_exit=True, max_new_tokens=8, out=tmp_path)
+    real = json.loads((tmp_path / "summary.json").read_text())["real_answers"]
+    assert real["closed"] > 0 and real["malformed"] == 0
+
+
 def test_a_gate_that_opens_in_a_tool_call_means_no_model(checker, with_exit, tmp_path, monkeypatch):
     """The gates are fitted to plain chats alone here, and only the check sees the trials."""
     rows = [row for row in read_rows(with_exit / "samples.jsonl") if row["prompt_number"] <= 60]
