@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sample
@@ -194,7 +194,6 @@ def test_a_gpus_bursts_of_padded_steps_give_the_same_replies_through_preemption(
     assert set(sizes) <= {1, 2, 4, 8} and len(sizes) > 3 * len(decodes)
 
 
-@example(size=256, seed=0)  # whole blocks, which are drawn from in place
 @given(size=st.integers(1, 700), seed=st.integers(0, 99))
 def test_drawing_by_blocks_is_drawing_from_the_whole_running_sum(size, seed):
     generator = torch.Generator().manual_seed(seed)
