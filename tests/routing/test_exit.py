@@ -143,7 +143,8 @@ def test_an_exit_whose_real_answers_save_nothing_is_left_out(checker, with_exit,
 
 
 def test_saved_thoughts_longer_than_the_limit_still_get_real_answers(checker, with_exit, tmp_path):
-    command(switch, model=checker, samples=with_exit / "samples.jsonl", early_exit=True, max_new_tokens=8, out=tmp_path)
+    samples = with_exit / "samples.jsonl"
+    command(switch, model=checker, samples=samples, reward="exact", early_exit=True, max_new_tokens=8, out=tmp_path)
     real = json.loads((tmp_path / "summary.json").read_text())["real_answers"]
     assert real["closed"] > 0 and real["malformed"] == 0
 
